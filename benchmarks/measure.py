@@ -1,0 +1,63 @@
+"""Measuring time and resident memory, and printing the result."""
+
+import json
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+MiB = 1 << 20
+
+
+def resident_bytes(field: str = "VmRSS") -> int:
+    match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert match is not None
+    return int(match[1]) * 1024
+
+
+class PeakMemory:
+    """The highest resident memory during a block, above what it was at the start, as the kernel counts it."""
+
+    bytes = 0
+
+    def __enter__(self) -> "PeakMemory":
+        Path("/proc/self/clear_refs").write_text("5")
+        self._start = resident_bytes()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.bytes = resident_bytes("VmHWM") - self._start
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    result = work()  # Held, so that freeing it is not timed.
+    elapsed = time.perf_counter() - start
+    del result
+    return elapsed
+
+
+def interleaved_medians(works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds of each, after one warm-up. Taking turns spreads a busy spell over all of them."""
+    samples = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds + 1)][1:]
+    return {name: statistics.median(sample[name] for sample in samples) for name in works}
+
+
+def in_fresh_process(module: str, *arguments: str, environment: dict[str, str] | None = None) -> Any:
+    """The JSON that `python -m module arguments` prints last."""
+    command = [sys.executable, "-m", module, *arguments]
+    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{title} (torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()})\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,0 +1,134 @@
+// The Python module. Nothing here decides anything.
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Stream.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "torch/lazy/evaluate.h"
+#include "torch/lazy/tensor.h"
+#include "torch/modes.h"
+#include "torch/pinned/host_allocator.h"
+#include "torch/pinned/in_place.h"
+#include "torch/pinned/stack.h"
+#include "torch/streams/segments.h"
+#include "torch/streams/stream_gc.h"
+
+namespace memkit {
+namespace {
+
+namespace py = pybind11;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_lazy(py::module_& module) {
+  module.def("exchange_lazy", [](bool enabled) {
+    install_kernels();
+    bool outer = exchange_modes({enabled, current_modes.host_allocator}).lazy;
+    if (!enabled) {
+      lazy::RecipeLock lock;
+      lazy::clear_cached_values();
+    }
+    return outer;
+  });
+  module.def("is_lazy", [](const at::Tensor& tensor) { return lazy::LazyStorage::of(tensor) != nullptr; });
+  module.def("materialize", [](const at::Tensor& tensor) { lazy::materialize(tensor); }, WithoutGil());
+}
+
+py::dict describe(const PoolStats& stats) {
+  py::dict result;
+  auto set = [&](const std::string& key, int64_t value) { result[key.c_str()] = value; };
+  auto counter = [&](const std::string& name, const Counter& counter) {
+    set(name + ".current", counter.current);
+    set(name + ".peak", counter.peak);
+    set(name + ".allocated", counter.allocated);
+    set(name + ".freed", counter.freed);
+  };
+  auto timing = [&](const std::string& name, const Timing& timing) {
+    set("num_" + name, timing.count);
+    set(name + "_time.count", timing.count);
+    set(name + "_time.total", timing.total);
+    set(name + "_time.max", timing.max);
+    set(name + "_time.min", timing.min);
+    set(name + "_time.avg", timing.total / std::max<int64_t>(timing.count, 1));
+  };
+  counter("allocations", stats.slabs);
+  counter("allocated_bytes", stats.slab_bytes);
+  counter("active_requests", stats.blocks);
+  counter("active_bytes", stats.block_bytes);
+  timing("host_alloc", stats.acquire_time);
+  timing("host_free", stats.release_time);
+  return result;
+}
+
+void bind_pinned(py::module_& module) {
+  module.def("exchange_pinned", [](bool enabled) {
+    install_kernels();
+    return exchange_modes({current_modes.lazy, enabled ? pinned::role_allocator() : nullptr}).host_allocator != nullptr;
+  });
+  // The same role for one call that asks torch for pinned memory itself, and so needs no operator intercepted.
+  module.def("call_in_role", [](py::handle function, py::handle args, py::handle kwargs) {
+    auto* outer = std::exchange(current_modes.host_allocator, pinned::role_allocator());
+    PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
+    current_modes.host_allocator = outer;
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  });
+  module.def("stack_pinned", &pinned::stack, WithoutGil());
+  module.def("serve_torch", &pinned::serve_torch);
+  module.def("pool_stats", [] { return describe(pinned::managed_pool().stats()); });
+  module.def("empty_pool_cache", [] { pinned::managed_pool().empty_cache(); }, WithoutGil());
+  module.def(
+      "set_pool_limit",
+      [](std::optional<size_t> limit) { pinned::managed_pool().set_limit(limit.value_or(BlockPool::kNoLimit)); },
+      WithoutGil());
+  module.def("reserve_in_pool", &pinned::reserve, WithoutGil());
+  module.def(
+      "lock_in_place", [](const at::Tensor& tensor, bool shared) { return pinned::lock_in_place(tensor.storage(), shared); },
+      WithoutGil());
+  module.def(
+      "unlock_in_place", [](const at::Tensor& tensor) { return pinned::unlock_in_place(tensor.storage()); },
+      WithoutGil());
+  module.def("unlock_dropped", &pinned::unlock_dropped, WithoutGil());
+  py::module_::import("atexit").attr("register")(py::cpp_function(&pinned::stop_unlocking, WithoutGil()));
+}
+
+void bind_streams(py::module_& module) {
+  module.def("record_stream", &streams::record_stream);
+  module.def("free_storage", &streams::free_storage);
+  module.def("allocation_stream", [](const at::Tensor& tensor) { return streams::allocation_stream(tensor.storage()); });
+  module.def("set_segment_lister", [](py::object lister) {
+    streams::set_segment_lister([function = lister.release()] {
+      py::gil_scoped_acquire gil;
+      std::vector<streams::Segment> segments;
+      for (py::handle item : function()) {
+        auto fields = item.cast<py::tuple>();
+        auto* stream = reinterpret_cast<THPStream*>(fields[2].ptr());
+        segments.push_back({fields[0].cast<uintptr_t>(), fields[1].cast<size_t>(),
+                            c10::Stream::unpack3(stream->stream_id, stream->device_index,
+                                                 static_cast<c10::DeviceType>(stream->device_type))});
+      }
+      return segments;
+    });
+  });
+  using Block = std::optional<streams::StreamSafe>;
+  struct Handle {
+    Block block;
+  };
+  py::class_<Handle>(module, "StreamSafe", py::module_local())
+      .def(py::init([](std::optional<size_t> max_pending) {
+        auto handle = std::make_unique<Handle>();
+        handle->block.emplace(max_pending);
+        return handle;
+      }))
+      .def("close", [](Handle& handle) { handle.block.reset(); });
+}
+
+}  // namespace
+}  // namespace memkit
+
+PYBIND11_MODULE(_C, module) {
+  // Torch's own translation, so that running out of memory is torch.OutOfMemoryError here too.
+  pybind11::register_local_exception_translator(
+      [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
+  memkit::bind_lazy(module);
+  memkit::bind_pinned(module);
+  memkit::bind_streams(module);
+}

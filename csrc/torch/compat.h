@@ -1,0 +1,43 @@
+// The differences between torch versions, and what torch keeps private.
+#pragma once
+
+#include <c10/core/TensorImpl.h>
+#include <torch/headeronly/version.h>
+
+#define MEMKIT_TORCH_AT_LEAST(major, minor) \
+  (TORCH_VERSION_MAJOR > major || (TORCH_VERSION_MAJOR == major && TORCH_VERSION_MINOR >= minor))
+
+namespace memkit::compat {
+
+// Defines `name(object)`, a reference to a private member. An explicit instantiation may name one, which makes this
+// the one defined way to reach it; if torch changes the member, the build fails.
+#define MEMKIT_EXPOSE(name, Type, Class, member)                      \
+  inline Type& name(Class&);                                          \
+  template <Type Class::* kMember>                                    \
+  struct Expose_##name {                                              \
+    friend Type& name(Class& object) { return object.*kMember; }      \
+  };                                                                  \
+  template struct Expose_##name<&Class::member>
+
+// Torch can set a tensor's autograd state, but not hand it over.
+MEMKIT_EXPOSE(autograd_meta, std::unique_ptr<c10::AutogradMetaInterface>, c10::TensorImpl, autograd_meta_);
+#if !MEMKIT_TORCH_AT_LEAST(2, 13)
+MEMKIT_EXPOSE(throws_on_access, bool, c10::StorageImpl, throw_on_immutable_data_ptr_);
+#endif
+
+// Undoes `release_data_and_set_meta_custom_data_ptr_error_msg_`.
+inline void allow_access(c10::StorageImpl& storage) {
+#if MEMKIT_TORCH_AT_LEAST(2, 13)
+  storage.clear_data_ptr_access_error_msg_();
+#else
+  throws_on_access(storage) = false;
+#endif
+}
+
+// Whether any tensor, or any other reference than this one, still has the storage. Its Python object does not count:
+// torch keeps that alive, and with it one reference, for as long as there is another.
+inline bool has_other_owners(const c10::Storage& storage) {
+  return storage.use_count() > (storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() ? 2u : 1u);
+}
+
+}  // namespace memkit::compat

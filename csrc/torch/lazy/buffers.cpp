@@ -1,0 +1,48 @@
+#include "torch/lazy/buffers.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/error.h>
+#include <sys/mman.h>
+
+namespace memkit::lazy {
+namespace {
+
+constexpr uintptr_t kHugePage = 2 << 20;
+
+// Page faults cost more than filling a fresh buffer does, and huge pages take 512 times fewer.
+void prefer_huge_pages(void* base, Range range) {
+  auto begin = (reinterpret_cast<uintptr_t>(base) + range.begin + kHugePage - 1) / kHugePage * kHugePage;
+  auto end = (reinterpret_cast<uintptr_t>(base) + range.end) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+}
+
+c10::Storage wrap(c10::DataPtr data, size_t nbytes) {
+  return {c10::Storage::use_byte_size_t{}, nbytes, std::move(data)};
+}
+
+}  // namespace
+
+c10::Storage allocate(size_t nbytes, c10::Device device, c10::Allocator* allocator) {
+  c10::DeviceGuard guard(device);
+  auto data = (allocator ? allocator : c10::GetAllocator(device.type()))->allocate(nbytes);
+  if (device.is_cpu()) prefer_huge_pages(data.get(), {0, nbytes});
+  return wrap(std::move(data), nbytes);
+}
+
+c10::Storage reserve(size_t nbytes, Range expected) {
+  if (expected.size() == nbytes || nbytes < kHugePage / 8) return allocate(nbytes, c10::kCPU);
+  void* base = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  TORCH_CHECK_WITH(OutOfMemoryError, base != MAP_FAILED, "cannot reserve ", nbytes,
+                   " bytes of address space for a lazy tensor: ", c10::utils::str_error(errno));
+  prefer_huge_pages(base, expected);
+  auto unmap = [nbytes](void* mapped) { munmap(mapped, nbytes); };
+  return wrap(c10::InefficientStdFunctionContext::makeDataPtr(base, unmap, c10::kCPU), nbytes);
+}
+
+void copy_bytes(const c10::Storage& from, const c10::Storage& to, Range range) {
+  if (range.empty()) return;
+  auto bytes = Geometry::contiguous({0}, c10::kByte).elements(range.begin, range.end);
+  bytes.over(to).copy_(bytes.over(from));
+}
+
+}  // namespace memkit::lazy

@@ -1,0 +1,17 @@
+// Memory to compute recipes in.
+#pragma once
+
+#include "torch/lazy/recipe.h"
+
+namespace memkit::lazy {
+
+// Ordinary memory, from the device's allocator unless one is given.
+c10::Storage allocate(size_t nbytes, c10::Device device, c10::Allocator* allocator = nullptr);
+
+// Host address space for a whole storage, of which only the touched pages cost memory. A part of a storage is computed
+// at its true offset in here, so that it has the alignment that it has in eager mode.
+c10::Storage reserve(size_t nbytes, Range expected);
+
+void copy_bytes(const c10::Storage& from, const c10::Storage& to, Range range);
+
+}  // namespace memkit::lazy

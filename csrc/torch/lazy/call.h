@@ -1,0 +1,48 @@
+// One intercepted call of an operator.
+#pragma once
+
+#include "torch/lazy/rules.h"
+#include "torch/lazy/tensor.h"
+
+namespace memkit::lazy {
+
+struct Operand {
+  Position position;
+  at::Tensor tensor;
+  bool written;
+
+  // The storage if it is without bytes at this moment. Needs the recipe lock.
+  LazyStorage* lazy() const {
+    auto* storage = LazyStorage::of(tensor);
+    return storage && !storage->has_bytes() ? storage : nullptr;
+  }
+};
+
+struct Call {
+  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+
+  const c10::OperatorHandle& op;
+  const Kind kind;
+  const c10::DispatchKeySet keys;  // Those below ours.
+  torch::jit::Stack& stack;
+  c10::SmallVector<Operand, 4> operands;
+
+  c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(stack, op.schema().arguments().size()); }
+  const c10::IValue& argument(const char* name) const { return arguments()[*op.schema().argumentIndexWithName(name)]; }
+  // The one tensor that it writes, if there is exactly one.
+  const Operand* target() const;
+  // Whether it replaces every byte of a lazy storage and reads none of them.
+  bool overwrites_whole_storage() const;
+
+  // Passes the call on. What the operator calls in turn is intercepted too.
+  void pass_on() const { op.redispatchBoxed(keys, &stack); }
+  // Passes the call on, with real tensors for whatever the operator allocates.
+  void run() const;
+  // Ends the call with this result, without running it.
+  void answer(c10::IValue result) const;
+};
+
+// Whether all of `keys` are those of dense tensors with autograd: no subclass, transform, tracer or special layout.
+bool is_ordinary(c10::DispatchKeySet keys);
+
+}  // namespace memkit::lazy

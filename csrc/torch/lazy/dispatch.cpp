@@ -1,0 +1,122 @@
+// The kernel that sees every operator inside a context, and every ATen operator on a lazy tensor.
+//
+// It sits above autograd, so it sees composite operators whole. Other libraries' operators need no kernel: they ask
+// for a lazy tensor's storage like any code outside the dispatcher, whenever they were registered.
+#include <ATen/core/PythonFallbackKernel.h>
+
+#include <mutex>
+
+#include "torch/lazy/births.h"
+#include "torch/lazy/loans.h"
+#include "torch/lazy/record.h"
+#include "torch/modes.h"
+
+namespace memkit::lazy {
+namespace {
+
+void run_on_metadata(const Call& call) {
+  {
+    MetadataOnly untouched(true);
+    call.run();
+  }
+  auto adopt_in_place = [](c10::IValue& slot) {
+    if (slot.isTensor()) slot = adopt(std::move(slot).toTensor());
+  };
+  auto& result = call.stack.back();
+  adopt_in_place(result);
+  if (!result.isTensorList()) return;
+  auto views = result.toTensorList();
+  for (size_t i = 0; i < views.size(); ++i) views.set(i, adopt(views.extract(i)));
+}
+
+// A tensor that takes over a lazy storage must be able to guard it.
+void prepare_takeover(const Call& call) {
+  if (!can_be_lazy(call.operands[0].tensor)) materialize(call.operands[1].tensor);
+}
+
+void dispatch_lazy(const Call& call, bool inside_block) {
+  switch (call.kind) {
+    case Kind::kFactory:
+    case Kind::kComposite:
+      return call.pass_on();
+    case Kind::kView:
+      return run_on_metadata(call);
+    case Kind::kSetData:
+    case Kind::kSet:
+      prepare_takeover(call);
+      return run_on_metadata(call);
+    case Kind::kIsPinned:
+      if (auto* storage = LazyStorage::of(call.operands[0].tensor)) return call.answer(storage->will_be_pinned());
+      break;
+    case Kind::kCopy:
+      if (call.operands[0].tensor.is_meta()) return run_on_metadata(call);
+      break;
+    default:
+      break;
+  }
+  if (!inside_block || !defer(call)) run_for_real(call, inside_block);
+}
+
+void dispatch_real(const Call& call, bool inside_block) {
+  if (call.kind == Kind::kEmpty) {
+    if (inside_block ? defer_empty(call) : current_modes.host_allocator && allocate_empty(call)) return;
+  } else if (inside_block) {
+    if (call.kind == Kind::kFactory) return call.pass_on();
+    if (call.kind == Kind::kSequence && defer_sequence(call)) return;
+  }
+  call.run();
+}
+
+bool is_factory(const c10::OperatorHandle& op) {
+  const auto& name = op.operator_name().name;
+  if (name == "aten::pin_memory" || name == "aten::_pin_memory") return true;
+  return op.schema().argumentIndexWithName("pin_memory") && name != "aten::to" && name != "aten::_to_copy";
+}
+
+void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  MetadataOnly nested_operators_may_read(false);
+  const bool modes_apply = keys.has(kModeKey);
+  // The role's allocator serves factories only: some kernels need the default one for their workspace.
+  std::optional<ModesGuard> role_off;
+  if (modes_apply && current_modes.host_allocator && !is_factory(op)) role_off.emplace(Modes{current_modes.lazy});
+
+  if (keys.has(c10::DispatchKey::Python)) {
+    // A subclass or a dispatch mode. This is torch's own kernel for our key; the inner tensors come back here.
+    at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    return op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kModeKey), stack);
+  }
+  const Call call(op, keys, *stack);
+  bool any_lazy = false;
+  for (const auto& operand : call.operands) {
+    update_key(operand.tensor);
+    any_lazy |= LazyStorage::of(operand.tensor) != nullptr;
+  }
+  const bool inside_block = modes_apply && current_modes.lazy;
+  if (!is_ordinary(call.keys)) {
+    for (const auto& operand : call.operands) materialize(operand.tensor);
+    call.run();
+  } else if (!any_lazy) {
+    dispatch_real(call, inside_block);
+  } else if (call.keys.has_any(c10::autocast_dispatch_keyset)) {
+    call.pass_on();  // Autocast makes its casts and calls the operator again.
+  } else {
+    dispatch_lazy(call, inside_block);
+  }
+}
+
+}  // namespace
+}  // namespace memkit::lazy
+
+void memkit::install_kernels() {
+  // Never unregistered: lazy tensors may outlive every destructor.
+  [[maybe_unused]] static auto* registrations = [] {
+    auto& dispatcher = c10::Dispatcher::singleton();
+    auto boxed = c10::KernelFunction::makeFromBoxedFunction<&lazy::kernel>();
+    auto* handles = new std::vector<c10::RegistrationHandleRAII>;
+    // Torch has the fallback for this key, so each operator gets a kernel of its own.
+    for (const auto& op : lazy::classify_operators())
+      handles->push_back(dispatcher.registerImpl(op.operator_name(), lazy::kTensorKey, boxed, {}, {}, "torch-memkit"));
+    handles->push_back(dispatcher.registerFallback(kModeKey, boxed, "torch-memkit"));
+    return handles;
+  }();
+}

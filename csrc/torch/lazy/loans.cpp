@@ -1,0 +1,112 @@
+#include "torch/lazy/loans.h"
+
+#include <map>
+
+namespace memkit::lazy {
+namespace {
+
+constexpr size_t kSmallestSlicedStorage = 1 << 20;
+
+bool reads_only_its_elements(Kind kind) {
+  return kind == Kind::kReader || kind == Kind::kCopy || kind == Kind::kArithmetic || kind == Kind::kPointwise ||
+         kind == Kind::kRehearsed;
+}
+
+class Loan {
+ public:
+  Loan(const at::Tensor& tensor, Range range, bool may_be_written)
+      : hold_(tensor.unsafeGetTensorImpl()->unsafe_storage()), storage_(*LazyStorage::of(tensor)), range_(range) {
+    // With a second reference to the value, evaluation knows that the recipe lives on.
+    ValuePtr kept = storage_.value();
+    storage_.lend(range);
+    owners_ = hold_.use_count();
+    if (may_be_written) digest_ = digest();
+  }
+  Loan(const Loan&) = delete;
+  ~Loan() {
+    if (!kept_) storage_.return_loan();
+  }
+
+  void keep() {
+    storage_.keep_loan();
+    kept_ = true;
+  }
+
+  // An alias that the operator made has no guard, and some operators write without saying so, as batch_norm does.
+  bool must_be_kept() const { return hold_.use_count() > owners_ || (digest_ && *digest_ != digest()); }
+  bool is_partial() const { return range_.size() < storage_.nbytes(); }
+  const c10::Storage& storage() const { return hold_; }
+
+ private:
+  size_t digest() const { return std::hash<std::string_view>()({static_cast<const char*>(hold_.data()), range_.end}); }
+
+  c10::Storage hold_;
+  LazyStorage& storage_;
+  Range range_;
+  size_t owners_;
+  std::optional<size_t> digest_;
+  bool kept_ = false;
+};
+
+struct Need {
+  const Operand* operand;
+  Range range;
+  bool written = false;
+};
+
+bool should_lend(const Call& call, const LazyStorage& storage, const Need& need, bool inside_block) {
+  if (need.written || call.kind == Kind::kReal || !storage.device().is_cpu() || storage.lent_too_often()) return false;
+  return inside_block || (storage.nbytes() >= kSmallestSlicedStorage && need.range.size() <= storage.nbytes() / 2);
+}
+
+void settle(std::list<Loan>& loans) {
+  for (; !loans.empty(); loans.pop_front()) {
+    if (!loans.front().must_be_kept()) continue;
+    if (!loans.front().is_partial()) {
+      loans.front().keep();
+      continue;
+    }
+    c10::Storage storage = loans.front().storage();
+    loans.pop_front();
+    static_cast<LazyStorage*>(storage.unsafeGetStorageImpl())->materialize();
+    return settle(loans);
+  }
+}
+
+}  // namespace
+
+void run_for_real(const Call& call, bool inside_block) {
+  std::optional<RecipeLock> lock(std::in_place);
+  const bool trusted = reads_only_its_elements(call.kind);
+  const Operand* overwritten = call.overwrites_whole_storage() ? call.target() : nullptr;
+  std::map<LazyStorage*, Need> needs;
+  for (const auto& operand : call.operands) {
+    auto* storage = operand.lazy();
+    if (!storage || &operand == overwritten) continue;
+    auto& need = needs.try_emplace(storage, &operand).first->second;
+    Range read = Geometry::of(operand.tensor).footprint();
+    // An empty range would mean "uninitialized, but allocated whole".
+    need.range = need.range.hull(!trusted ? Range{0, storage->nbytes()} : read.empty() ? Range{0, 1} : read);
+    need.written |= operand.written;
+  }
+
+  std::list<Loan> loans;
+  for (auto& [storage, need] : needs) {
+    if (should_lend(call, *storage, need, inside_block)) {
+      loans.emplace_back(need.operand->tensor, need.range, !trusted);
+    } else {
+      storage->materialize();
+    }
+  }
+  // The recipe goes only once the overwrite has succeeded, so a failed one leaves the old value.
+  std::optional<Loan> blank;
+  if (overwritten) blank.emplace(overwritten->tensor, Range{}, false);
+  if (loans.empty() && !blank) lock.reset();
+
+  call.run();
+  if (blank) blank->keep();
+  settle(loans);
+  for (const auto& operand : call.operands) update_key(operand.tensor);
+}
+
+}  // namespace memkit::lazy

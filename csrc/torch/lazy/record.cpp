@@ -1,0 +1,271 @@
+#include "torch/lazy/record.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/Parallel.h>
+
+#include "torch/lazy/buffers.h"
+#include "torch/lazy/draws.h"
+#include "torch/lazy/loans.h"
+#include "torch/lazy/slicing.h"
+
+namespace memkit::lazy {
+namespace {
+
+// Past these, a recipe would cost more than the tensor that it stands for.
+constexpr size_t kLongestHistory = 1 << 16;
+constexpr size_t kCopiedShare = 4;
+constexpr size_t kAlwaysCopiedBytes = 4096;
+// A stand-in has two elements a dimension.
+constexpr int64_t kMostDimensions = 16;
+
+bool is_pointwise(Kind kind) { return kind == Kind::kArithmetic || kind == Kind::kPointwise; }
+bool is_number(const Operand& operand) { return operand.tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
+
+bool autograd_is_watching(const Call& call) {
+  if (!call.keys.has_any(c10::autograd_dispatch_keyset)) return false;
+  return std::ranges::any_of(call.operands, [](const Operand& operand) {
+    return (c10::GradMode::is_enabled() && operand.tensor.requires_grad()) || operand.tensor._fw_grad(0).defined();
+  });
+}
+
+// Integers that meet a fraction are computed in the default dtype, which is global and cannot be replayed.
+bool may_use_default_dtype(const Call& call, c10::ScalarType result) {
+  bool fraction = c10::isFloatingType(result), floating_tensor = false, complex = false;
+  for (const auto& operand : call.operands) {
+    (is_number(operand) ? fraction : floating_tensor) |= operand.tensor.is_floating_point();
+    complex |= operand.tensor.is_complex();
+  }
+  for (const auto& argument : call.arguments()) {
+    fraction |= argument.isDouble();
+    complex |= argument.isComplexDouble();
+  }
+  return complex || (fraction && !floating_tensor);
+}
+
+// The bytes of real tensors that the step would have to copy, or nothing if the operands rule recording out.
+std::optional<size_t> bytes_to_copy(const Call& call, c10::Device device) {
+  size_t bytes = 0;
+  for (const auto& operand : call.operands) {
+    const auto& tensor = operand.tensor;
+    if (!is_ordinary(tensor.key_set()) || tensor.dim() > kMostDimensions) return std::nullopt;
+    bool may_cross_devices = call.kind == Kind::kCopy || (is_pointwise(call.kind) && is_number(operand));
+    if (tensor.device() != device && !may_cross_devices) return std::nullopt;
+    if (operand.lazy()) continue;
+    if (!tensor.is_cpu()) return std::nullopt;
+    if (tensor.dim() > 0) bytes += Geometry::of(tensor).footprint().size();
+  }
+  return bytes;
+}
+
+bool worth_copying(size_t copied, size_t saved) { return copied <= std::max(kAlwaysCopiedBytes, saved / kCopiedShare); }
+
+// A real tensor can change behind our back, so the step gets its own copy.
+at::Tensor private_copy(const at::Tensor& tensor) {
+  auto geometry = Geometry::of(tensor);
+  const size_t nbytes = geometry.footprint().size();
+  auto bytes = allocate(nbytes, c10::kCPU);
+  if (nbytes) std::memcpy(bytes.mutable_data(), tensor.const_data_ptr(), nbytes);
+  geometry.offset = 0;
+  auto copy = geometry.over(std::move(bytes));
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return copy;
+}
+
+void add_sources(Step& step, const Call& call) {
+  BareKernels bare;
+  for (const auto& operand : call.operands) {
+    if (operand.written) continue;
+    if (auto* storage = operand.lazy(); storage && operand.tensor.numel() > 0) {
+      step.sources.push_back({operand.position, storage->value(), Geometry::of(operand.tensor)});
+      continue;
+    }
+    auto copy = private_copy(operand.tensor);
+    if (copy.dim() == 0 || copy.numel() == 0) {
+      put(step.arguments, operand.position, std::move(copy));
+      continue;
+    }
+    auto constant = std::make_shared<Value>(copy.storage().nbytes(), c10::kCPU);
+    constant->bytes = copy.storage();
+    step.sources.push_back({operand.position, std::move(constant), Geometry::of(copy)});
+  }
+}
+
+c10::DimVector cut_down(c10::IntArrayRef sizes) {
+  c10::DimVector small;
+  for (int64_t size : sizes) small.push_back(std::min<int64_t>(size, 2));
+  return small;
+}
+
+// Runs a pointwise call on tiny tensors of ones, which raises whatever its dtypes and scalars would. Returns the
+// geometry of the full-size result if the tiny one is plainly contiguous.
+std::optional<Geometry> run_on_stand_ins(const Call& call) {
+  auto stack = copy_arguments(call.arguments());
+  c10::DimVector sizes;
+  for (const auto& [position, tensor, written] : call.operands) {
+    sizes = at::infer_size_dimvector(sizes, tensor.sizes());
+    if (tensor.dim() == 0 && !LazyStorage::of(tensor)) continue;
+    auto small = Geometry::contiguous(cut_down(tensor.sizes()), tensor.scalar_type());
+    put(stack, position, small.over(allocate(small.footprint().end, c10::kCPU)).fill_(1));
+  }
+  call.op.callBoxed(stack);
+  auto result = Geometry::of(stack[0].toTensor());
+  if (result != Geometry::contiguous(cut_down(sizes), result.dtype)) return std::nullopt;
+  return Geometry::contiguous(sizes, result.dtype);
+}
+
+// Whether a write can be recorded as far as its target goes. Overlap is left to eager, whose errors depend on it.
+bool can_write(const Call& call, const Operand& target) {
+  auto* storage = target.lazy();
+  if (!storage || target.tensor.numel() == 0 || storage->value()->history >= kLongestHistory) return false;
+  if (target.tensor.is_inference() && !c10::InferenceMode::is_enabled()) return false;
+  if (at::has_internal_overlap(target.tensor) == at::MemOverlap::Yes) return false;
+  const auto geometry = Geometry::of(target.tensor);
+  return std::ranges::all_of(call.operands, [&](const Operand& operand) {
+    if (operand.written || operand.lazy() != storage) return true;
+    auto other = Geometry::of(operand.tensor);
+    return other.footprint().intersect(geometry.footprint()).empty() ||
+           (other == geometry && (is_pointwise(call.kind) || call.kind == Kind::kCopy));
+  });
+}
+
+// Finds the errors of a write, and moves the generator past it.
+bool try_write(const Call& call, Step& step, c10::Device device) {
+  if (call.kind == Kind::kDraw || call.kind == Kind::kOpaqueDraw) {
+    size_t argument = *call.op.schema().argumentIndexWithName("generator");
+    auto generator = cpu_generator(step.arguments[argument]);
+    // A device's generator cannot be skipped ahead without the device to check it on.
+    if (!generator || !device.is_cpu()) return false;
+    step.arguments[argument] = c10::IValue();
+    step.draw = Draw{argument};
+    return succeeds([&] { skip_draw(step, *generator, call.kind == Kind::kDraw); });
+  }
+  bool fits = false;
+  if (call.kind == Kind::kRehearsed) {
+    // The target's old contents cannot cause an error, so untouched pages stand in for them.
+    if (!device.is_cpu() || std::ranges::count_if(call.operands, &Operand::lazy) > 1) return false;
+    return succeeds([&] {
+             auto stack = copy_arguments(call.arguments());
+             stack[*step.written] = step.target.over(reserve(call.target()->lazy()->nbytes(), {}));
+             call.op.callBoxed(stack);
+             fits = Geometry::of(stack[0].toTensor()) == step.target;
+           }) &&
+           fits;
+  }
+  if (is_pointwise(call.kind) && may_use_default_dtype(call, step.target.dtype)) return false;
+  return succeeds([&] {
+           auto result = run_on_stand_ins(call);
+           fits = result && result->sizes == step.target.sizes;
+         }) &&
+         fits;
+}
+
+bool defer_write(const Call& call, const Operand& target) {
+  if (!can_write(call, target)) return false;
+  LazyStorage& storage = *target.lazy();
+  ValuePtr previous = call.overwrites_whole_storage() ? nullptr : storage.value();
+  auto copied = bytes_to_copy(call, storage.device());
+  if (!copied) return false;
+  if (previous) *copied += previous->copied_bytes;
+  if (!worth_copying(*copied, storage.nbytes())) return false;
+
+  Step step = begin_step(call, Geometry::of(target.tensor));
+  step.written = target.position.argument;
+  step.overwrites = !is_pointwise(call.kind) && call.kind != Kind::kRehearsed;
+  if (call.kind == Kind::kCopy) step.arguments.back() = false;  // non_blocking: scratch buffers die at once.
+  if (!try_write(call, step, storage.device())) return false;
+  add_sources(step, call);
+
+  auto value = std::make_shared<Value>(storage.nbytes(), storage.device());
+  value->history = previous ? previous->history + 1 : 1;
+  value->copied_bytes = *copied;
+  value->previous = std::move(previous);
+  value->step = std::move(step);
+  decide_slicing(*value, call.kind);
+  storage.set_value(std::move(value));
+  if (call.keys.has(c10::DispatchKey::ADInplaceOrView)) target.tensor.unsafeGetTensorImpl()->bump_version();
+  call.answer(target.tensor);
+  return true;
+}
+
+at::Tensor lazy_result(Step step, Kind kind, size_t nbytes, c10::Device device) {
+  auto value = std::make_shared<Value>(nbytes, device);
+  value->step = std::move(step);
+  decide_slicing(*value, kind);
+  return make_lazy_tensor(value->step->target, value);
+}
+
+bool defer_pointwise_result(const Call& call, c10::Device device, size_t copied) {
+  std::optional<Geometry> result;
+  if (!succeeds([&] { result = run_on_stand_ins(call); }) || !result || result->numel() == 0) return false;
+  const size_t nbytes = result->footprint().end;
+  if (may_use_default_dtype(call, result->dtype) || !worth_copying(copied, nbytes)) return false;
+  Step step = begin_step(call, *result);
+  add_sources(step, call);
+  call.answer(lazy_result(std::move(step), call.kind, nbytes, device));
+  return true;
+}
+
+// Runs the call, then swaps each result for a recipe.
+void rehearse(const Call& call) {
+  Step step = begin_step(call, {});
+  add_sources(step, call);
+  run_for_real(call, /*inside_block=*/true);
+  const size_t count = call.op.schema().returns().size();
+  for (step.result = 0; step.result < count; ++step.result) {
+    auto& slot = call.stack[call.stack.size() - count + step.result];
+    const auto& result = slot.toTensor();
+    if (result.numel() == 0 || !is_ordinary(result.key_set()) || result.is_view() || result.use_count() > 1 ||
+        result.storage().use_count() > 1)
+      continue;
+    step.target = Geometry::of(result);
+    slot = lazy_result(step, Kind::kRehearsed, result.storage().nbytes(), c10::kCPU);
+  }
+}
+
+bool defer_result(const Call& call) {
+  auto first = std::ranges::find_if(call.operands, &Operand::lazy);
+  if (first == call.operands.end() || !(is_pointwise(call.kind) || call.kind == Kind::kRehearsed)) return false;
+  const auto device = first->tensor.device();
+  auto copied = bytes_to_copy(call, device);
+  if (!copied) return false;
+  // Only then do the stand-ins show the result's strides.
+  bool contiguous = std::ranges::all_of(call.operands, [](const Operand& operand) {
+    return operand.tensor.strides() == c10::contiguous_strides(operand.tensor.sizes());
+  });
+  if (is_pointwise(call.kind) && contiguous) return defer_pointwise_result(call, device, *copied);
+  if (!device.is_cpu() || !worth_copying(*copied, first->tensor.nbytes())) return false;
+  // The result's dtype is not known yet, so assume the worst.
+  if (is_pointwise(call.kind) && may_use_default_dtype(call, c10::kFloat)) return false;
+  rehearse(call);
+  return true;
+}
+
+}  // namespace
+
+Step begin_step(const Call& call, Geometry target) {
+  Step step{.op = call.op, .arguments = copy_arguments(call.arguments()), .target = std::move(target)};
+  for (const auto& operand : call.operands) put(step.arguments, operand.position, at::Tensor());
+  step.threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+  std::fegetenv(&step.floating_point);
+  return step;
+}
+
+bool succeeds(c10::function_ref<void()> trial) {
+  BareKernels bare;
+  try {
+    trial();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+bool defer(const Call& call) {
+  if (call.kind < Kind::kFill || autograd_is_watching(call)) return false;
+  RecipeLock lock;
+  if (std::ranges::none_of(call.operands, &Operand::written)) return defer_result(call);
+  return call.target() && defer_write(call, *call.target());
+}
+
+}  // namespace memkit::lazy

@@ -1,0 +1,170 @@
+#include "torch/lazy/tensor.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "torch/compat.h"
+#include "torch/fork_safe_mutex.h"
+#include "torch/lazy/buffers.h"
+#include "torch/lazy/evaluate.h"
+#include "torch/pinned/driver.h"
+
+namespace memkit::lazy {
+namespace {
+
+// A loan costs a jump of the generator however little it draws, so it counts as at least this much.
+constexpr size_t kSmallestLoan = 1 << 20;
+constexpr size_t kMostLoans = 64;
+
+ForkSafeMutex recipe_mutex;
+
+c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
+
+class LazyTensorImpl final : public c10::TensorImpl {
+ public:
+  // Takes the place of `plain`, which nothing else may refer to yet.
+  explicit LazyTensorImpl(TensorImpl& plain) : TensorImpl(plain.key_set(), plain.dtype(), plain.device()) {
+    copy_tensor_metadata(&plain, this, plain.version_counter(), plain.allow_tensor_metadata_change());
+    set_autograd_meta(std::move(compat::autograd_meta(plain)));
+    update_key();
+  }
+
+  bool has_storage() const override { return touch(), TensorImpl::has_storage(); }
+  const c10::Storage& storage() const override { return touch(), TensorImpl::storage(); }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool allow_metadata_change) const override {
+    return shallow_copy_and_detach(c10::VariableVersion(version), allow_metadata_change);
+  }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool allow_metadata_change) const override {
+    at::Tensor copy(TensorImpl::shallow_copy_and_detach(std::move(version), allow_metadata_change));
+    return adopt(std::move(copy)).unsafeReleaseIntrusivePtr();
+  }
+
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other) override {
+    TensorImpl::shallow_copy_from(other);
+    update_key();
+  }
+
+  void update_key() {
+    // A Python subclass needs the key for its own dispatch.
+    bool wanted = LazyStorage::of(*this) || key_set_.has(c10::DispatchKey::Python);
+    if (wanted != key_set_.has(kTensorKey)) key_set_ = wanted ? key_set_.add(kTensorKey) : key_set_.remove(kTensorKey);
+  }
+
+ private:
+  void touch() const {
+    if (auto* storage = LazyStorage::of(*this)) {
+      if (MetadataOnly::active) return;
+      storage->materialize();
+    }
+    if (key_set_.has(kTensorKey)) const_cast<LazyTensorImpl*>(this)->update_key();
+  }
+};
+
+}  // namespace
+
+RecipeLock::RecipeLock() { recipe_mutex.lock(); }
+RecipeLock::~RecipeLock() { recipe_mutex.unlock(); }
+
+LazyStorage::LazyStorage(ValuePtr value, c10::Allocator* pinned)
+    : StorageImpl(use_byte_size_t{}, value->nbytes, c10::DataPtr(nullptr, value->device),
+                  pinned ? pinned : c10::GetAllocator(value->device.type()), /*resizable=*/true),
+      value_(std::move(value)),
+      pinned_(pinned),
+      birth_stream_(current_stream(device())) {
+  if (nbytes() == 0) {
+    keep_loan();
+  } else {
+    forbid_access();
+  }
+}
+
+LazyStorage* LazyStorage::of(const c10::TensorImpl& tensor) {
+  auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  if (!storage || &typeid(*storage) != &typeid(LazyStorage)) return nullptr;
+  auto* lazy = static_cast<LazyStorage*>(storage);
+  return lazy->state_ == State::kReal ? nullptr : lazy;
+}
+
+void LazyStorage::materialize() {
+  // The workers of an operator that runs on a loan must not wait for the lock that their own caller holds.
+  if (state_ == State::kLent && at::in_parallel_region()) return;
+  RecipeLock lock;
+  if (has_bytes()) return;
+  lend({0, nbytes()});
+  keep_loan();
+}
+
+void LazyStorage::lend(Range range) {
+  const auto reader = current_stream(device());
+  TORCH_CHECK(!pinned::is_capturing(reader),
+              "a lazy tensor was first touched during graph capture. Call memkit.materialize() before capturing.");
+  // In eager mode the memory would belong to the stream that made the tensor, and the caching allocator relies on it.
+  c10::StreamGuard guard(birth_stream_);
+  bool partial = !range.empty() && range.size() < nbytes();
+  auto buffer = partial ? reserve(nbytes(), range) : allocate(nbytes(), device(), allocator());
+  if (!range.empty()) lent_bytes_ += std::max(evaluate(value_, range, buffer), std::min(nbytes(), kSmallestLoan));
+  // Readers on other streams ordered themselves after the line that made the tensor, which is earlier than this.
+  if (!device().is_cpu()) {
+    birth_stream_.synchronize();
+    // A `stream_safe` block saw this operator before there was any memory to record.
+    c10::impl::VirtualGuardImpl(device_type()).recordDataPtrOnStream(buffer.data_ptr(), reader);
+  }
+  set_data_ptr_noswap(std::move(buffer.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks()));
+  compat::allow_access(*this);
+  state_ = State::kLent;
+}
+
+void LazyStorage::keep_loan() {
+  state_ = State::kReal;
+  value_.reset();
+}
+
+void LazyStorage::return_loan() {
+  state_ = State::kLazy;
+  set_data_ptr_noswap(c10::DataPtr(nullptr, device()));
+  forbid_access();
+}
+
+bool LazyStorage::lent_too_often() const { return lent_bytes_ / kMostLoans >= nbytes(); }
+
+void LazyStorage::forbid_access() {
+  release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "this tensor is lazy and has no bytes yet. Call memkit.materialize() on it first.");
+}
+
+at::Tensor make_lazy_tensor(const Geometry& geometry, ValuePtr value, c10::Allocator* pinned) {
+  auto plain = geometry.over(c10::Storage(c10::make_intrusive<LazyStorage>(std::move(value), pinned)));
+  return at::detail::make_tensor<LazyTensorImpl>(*plain.unsafeGetTensorImpl());
+}
+
+bool can_be_lazy(const at::TensorBase& tensor) {
+  return &typeid(*tensor.unsafeGetTensorImpl()) == &typeid(LazyTensorImpl);
+}
+
+at::Tensor adopt(at::Tensor view) {
+  if (can_be_lazy(view)) {
+    update_key(view);
+  } else if (auto* storage = LazyStorage::of(view)) {
+    auto& impl = *view.unsafeGetTensorImpl();
+    if (view.use_count() == 1 && typeid(impl) == typeid(c10::TensorImpl))
+      return at::detail::make_tensor<LazyTensorImpl>(impl);
+    storage->materialize();
+  }
+  return view;
+}
+
+void update_key(const at::TensorBase& tensor) {
+  if (can_be_lazy(tensor)) static_cast<LazyTensorImpl*>(tensor.unsafeGetTensorImpl())->update_key();
+}
+
+void materialize(const at::TensorBase& tensor) {
+  if (auto* storage = LazyStorage::of(tensor)) storage->materialize();
+  update_key(tensor);
+}
+
+}  // namespace memkit::lazy

@@ -1,0 +1,88 @@
+// A lazy tensor is an ordinary strided tensor over a storage that has a recipe in place of its bytes.
+//
+// Three things stand between a reader and the missing bytes. Operators see a dispatch key on the tensor. Code that
+// bypasses the dispatcher asks the TensorImpl for its storage, and our subclass computes it then. Behind both, the
+// storage throws on access, so a path that neither covers is an exception and never a null pointer.
+#pragma once
+
+#include <atomic>
+
+#include "torch/lazy/recipe.h"
+
+namespace memkit::lazy {
+
+// The one key above autograd that a tensor can carry without upsetting `new_tensor`.
+inline constexpr auto kTensorKey = c10::DispatchKey::PythonTLSSnapshot;
+
+// Guards all recipes and every change of a lazy storage's state. Recursive.
+class RecipeLock {
+ public:
+  RecipeLock();
+  RecipeLock(const RecipeLock&) = delete;
+  ~RecipeLock();
+};
+
+class LazyStorage final : public c10::StorageImpl {
+ public:
+  // `pinned` is the allocator of the stream role, if there is one.
+  LazyStorage(ValuePtr value, c10::Allocator* pinned);
+
+  // The tensor's storage if that is not real yet. Touches nothing.
+  static LazyStorage* of(const c10::TensorImpl& tensor);
+  static LazyStorage* of(const at::TensorBase& tensor) { return of(*tensor.unsafeGetTensorImpl()); }
+
+  void materialize();
+  bool will_be_pinned() const { return pinned_; }
+
+  // The rest need the recipe lock.
+  bool has_bytes() const { return state_ != State::kLazy; }
+  const ValuePtr& value() const { return value_; }
+  void set_value(ValuePtr value) { value_ = std::move(value); }
+
+  // A loan gives the storage `range` of its bytes, for one operator, while it keeps its recipe. With an empty range
+  // the memory is whole but uninitialized. It ends with `keep_loan` or `return_loan`.
+  void lend(Range range);
+  void keep_loan();
+  void return_loan();
+  // Whether so much has been computed and thrown away that the storage had better be real.
+  bool lent_too_often() const;
+
+ private:
+  enum class State { kLazy, kLent, kReal };
+
+  void forbid_access();
+
+  std::atomic<State> state_{State::kLazy};
+  ValuePtr value_;
+  const bool pinned_;
+  const c10::Stream birth_stream_;
+  size_t lent_bytes_ = 0;
+};
+
+at::Tensor make_lazy_tensor(const Geometry& geometry, ValuePtr value, c10::Allocator* pinned = nullptr);
+
+// Whether the tensor's class can stand guard over a lazy storage.
+bool can_be_lazy(const at::TensorBase& tensor);
+
+// Takes a view that torch has just made, and returns it as a guarded tensor if its storage is lazy.
+at::Tensor adopt(at::Tensor view);
+
+// Gives the tensor the dispatch key if its storage is lazy, and takes the key away if not.
+void update_key(const at::TensorBase& tensor);
+
+void materialize(const at::TensorBase& tensor);
+
+// While set, asking a tensor for its storage computes nothing. For operators that handle only metadata.
+class MetadataOnly {
+ public:
+  explicit MetadataOnly(bool enabled) : outer_(std::exchange(active, enabled)) {}
+  MetadataOnly(const MetadataOnly&) = delete;
+  ~MetadataOnly() { active = outer_; }
+
+  static inline thread_local bool active = false;
+
+ private:
+  bool outer_;
+};
+
+}  // namespace memkit::lazy

@@ -1,0 +1,40 @@
+// What the contexts of this thread ask of new tensors.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <utility>
+
+namespace memkit {
+
+struct Modes {
+  bool lazy = false;
+  c10::Allocator* host_allocator = nullptr;  // The stream role's allocator for CPU tensors, if not the default.
+};
+
+// Factories take no tensor, so only a key in the thread's set can catch them. It must never be put on a tensor:
+// `new_tensor` and `new` would raise.
+inline constexpr auto kModeKey = c10::DispatchKey::DeferredInit;
+
+inline thread_local Modes current_modes;
+
+inline Modes exchange_modes(Modes modes) {
+  c10::impl::tls_set_dispatch_key_included(kModeKey, modes.lazy || modes.host_allocator);
+  return std::exchange(current_modes, modes);
+}
+
+class ModesGuard {
+ public:
+  explicit ModesGuard(Modes modes) : outer_(exchange_modes(modes)) {}
+  ModesGuard(const ModesGuard&) = delete;
+  ~ModesGuard() { exchange_modes(outer_); }
+
+ private:
+  Modes outer_;
+};
+
+// Routes operators through the modes and through lazy tensors' rules. Until this is called, nothing is patched.
+void install_kernels();
+
+}  // namespace memkit

@@ -1,0 +1,70 @@
+#include "torch/pinned/driver.h"
+
+#include <ATen/Context.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+#include <pthread.h>
+
+namespace memkit::pinned {
+namespace {
+
+constexpr unsigned kRegisterPortable = 1;  // Pinned for every device, and not only the current one.
+
+// Torch loads the CUDA runtime globally. A null result means another backend, which torch's allocator then serves.
+template <class... Arguments>
+bool runtime_call(const char* name, Arguments... arguments) {
+  auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(RTLD_DEFAULT, name));
+  if (!function) return false;
+  if (function(arguments...) == 0) return true;
+  // Or else the next kernel launch would report this error as its own.
+  reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "cudaGetLastError"))();
+  return false;
+}
+
+template <class... Arguments>
+bool call_under_context(const char* name, Arguments... arguments) noexcept try {
+  c10::DeviceGuard guard(device_with_context());
+  return runtime_call(name, arguments...);
+} catch (const std::exception&) {
+  return false;
+}
+
+class CudaPageLock final : public PageLock {
+  bool lock(void* memory, size_t size) noexcept override {
+    return call_under_context("cudaHostRegister", memory, size, kRegisterPortable);
+  }
+  void unlock(void* memory) noexcept override { call_under_context("cudaHostUnregister", memory); }
+};
+
+bool forked = false;
+
+}  // namespace
+
+PageLock& page_lock() {
+  static auto* pages = new CudaPageLock;
+  return *pages;
+}
+
+bool is_capturing(c10::Stream stream) {
+  int status = 0;
+  return stream.device_type() == c10::kCUDA && runtime_call("cudaStreamIsCapturing", stream.native_handle(), &status) &&
+         status != 0;
+}
+
+c10::Device device_with_context() {
+  // Only a child of a process that got this far has lost CUDA.
+  [[maybe_unused]] static int watching = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  c10::impl::VirtualGuardImpl backend(c10::kCUDA);
+  const auto& hooks = at::globalContext().getAcceleratorHooksInterface(c10::kCUDA);
+  const auto current = backend.getDevice();
+  if (hooks.hasPrimaryContext(current.index())) return current;
+  for (c10::DeviceIndex index = 0; index < backend.deviceCount(); ++index)
+    if (hooks.hasPrimaryContext(index)) return {c10::kCUDA, index};
+  return current;
+}
+
+bool in_forked_child() { return forked; }
+
+}  // namespace memkit::pinned

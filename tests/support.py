@@ -1,0 +1,64 @@
+"""Helpers that several test folders share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import torch_memkit as memkit
+
+ROOT = Path(__file__).parent.parent
+MiB = 1 << 20
+
+
+def bits(tensor):
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    return dense.reshape(-1).view(torch.uint8)
+
+
+def assert_same(actual, expected):
+    """Equal metadata and equal bits, so that NaNs and the sign of zero count."""
+    for name in ("shape", "dtype", "device", "requires_grad"):
+        assert getattr(actual, name) == getattr(expected, name), name
+    assert actual.stride() == expected.stride()
+    assert torch.equal(bits(actual), bits(expected))
+
+
+def both_ways(make, seed=0):
+    """What `make` returns lazily and eagerly. Checks that the generator ends up the same."""
+    torch.manual_seed(seed)
+    eager = make()
+    state = torch.get_rng_state()
+    torch.manual_seed(seed)
+    with memkit.lazy_alloc():
+        lazy = make()
+    assert torch.equal(torch.get_rng_state(), state)
+    return lazy, eager
+
+
+def state_of(module):
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def assert_same_module(actual, expected):
+    ours, theirs = state_of(actual), state_of(expected)
+    assert list(ours) == list(theirs)
+    for name in reversed(ours):
+        assert_same(ours[name], theirs[name])
+
+
+def run_python(code, **environment):
+    """Run `code` in a fresh interpreter, which must succeed."""
+    result = subprocess.run(
+        [sys.executable, "-c", "import torch, torch_memkit as memkit\n" + textwrap.dedent(code)],
+        env={**os.environ, **environment},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result

@@ -1,0 +1,34 @@
+"""Tensor memory utilities for PyTorch, with results that are bit-identical to plain PyTorch."""
+
+from torch_memkit import pinned
+from torch_memkit.data import collate
+from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
+from torch_memkit.pinned._tensors import empty, pin, pin_, unpin_
+from torch_memkit.streams import (
+    allocation_stream,
+    free,
+    pinned_alloc,
+    record_stream,
+    stream_role,
+    stream_safe,
+    to_device,
+)
+
+__all__ = [
+    "allocation_stream",
+    "collate",
+    "empty",
+    "free",
+    "is_lazy",
+    "lazy_alloc",
+    "materialize",
+    "pin",
+    "pin_",
+    "pinned",
+    "pinned_alloc",
+    "record_stream",
+    "stream_role",
+    "stream_safe",
+    "to_device",
+    "unpin_",
+]

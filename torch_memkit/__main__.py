@@ -1,0 +1,5 @@
+import sys
+
+from torch_memkit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,51 @@
+"""Load the C++ extension on first use."""
+
+import functools
+import importlib.util
+import warnings
+from types import ModuleType
+
+from torch_memkit._native import build
+
+_ADVICE = "Fix that and run `torch-memkit build`."
+
+
+def extension() -> ModuleType:
+    """The extension, for calls that cannot do without it."""
+    loaded = _load()
+    if isinstance(loaded, str):
+        raise build.BuildError(f"torch-memkit needs its C++ extension for this call, but {loaded}\n{_ADVICE}")
+    return loaded
+
+
+@functools.cache
+def optional_extension() -> ModuleType | None:
+    """The extension, or None and one warning, for calls that torch can serve by itself."""
+    loaded = _load()
+    if isinstance(loaded, str):
+        warnings.warn(f"torch-memkit is using torch's own allocator: {loaded}\n{_ADVICE}", stacklevel=2)
+        return None
+    return loaded
+
+
+def loaded_extension() -> ModuleType | None:
+    """The extension if something has loaded it. Until then nothing is lazy and nothing is in the pool."""
+    loaded = _load() if _load.cache_info().currsize else None
+    return loaded if isinstance(loaded, ModuleType) else None
+
+
+@functools.cache
+def _load() -> ModuleType | str:
+    """The extension, or why there is none. A failure is remembered so that no loop compiles again and again."""
+    try:
+        library = build.build()
+    except build.BuildError as error:
+        return str(error)
+    spec = importlib.util.spec_from_file_location("torch_memkit._C", library)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        return f"the cached build does not load ({error}). Delete {library}."
+    return module

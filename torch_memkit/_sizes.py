@@ -1,0 +1,28 @@
+"""Sizes as users write them."""
+
+import operator
+import re
+from fractions import Fraction
+
+Size = int | str
+
+_LARGEST = 2**63 - 1
+_TEXT = re.compile(r"\s*([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(?:([kmgt])(i?)b|b|bytes?)?\s*", re.IGNORECASE)
+
+
+def parse_size(size: Size) -> int:
+    """Bytes, from an int or a string such as "512MiB" (powers of 1024) or "1.5 gb" (powers of 1000)."""
+    if isinstance(size, str):
+        match = _TEXT.fullmatch(size)
+        if match is None:
+            raise ValueError(f'cannot read {size[:80]!r} as a size. Write it like "512MiB" or "1.5 GB".')
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        count = int(Fraction(number) * (1024 if binary else 1000) ** power)
+    elif isinstance(size, bool) or not hasattr(size, "__index__"):
+        raise TypeError(f'a size is an int of bytes or a string such as "512MiB", not {size!r}.')
+    else:
+        count = operator.index(size)
+    if not 0 <= count <= _LARGEST:
+        raise ValueError(f"a size must be between 0 and {_LARGEST} bytes, not {size!r}.")
+    return count

@@ -1,0 +1,125 @@
+"""Giving lazy tensors their storage, where and as they are wanted."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from torch_memkit import _compat, _native, _nested
+from torch_memkit.lazy._context import is_lazy, lazy_alloc
+from torch_memkit.pinned import _role
+
+T = TypeVar("T")
+
+_QUIET_SECONDS = 1.0
+
+
+def materialize(obj: T, *, device: torch.device | str | int | None = None, dtype: torch.dtype | None = None) -> T:
+    """Give every tensor in `obj` its storage, in place. Equals eager construction, then `.to(device, dtype)`.
+
+    Tensors go one by one, so neither the host nor the old dtype ever holds them all. If memory runs out, the rest
+    stay lazy and usable. Returns `obj`.
+    """
+    target = None if device is None else torch.device(device)
+    leaves = list(_nested.leaves(obj))
+    if dtype is not None:
+        _check_dtype(leaves, dtype)
+    with _progress(leaves) as advance:
+        mover = _Mover(target, advance)
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor):
+                mover.move(leaf, dtype)
+            elif target is not None or dtype is not None:
+                _compat.apply_to_module(leaf, lambda t: mover.move(t, dtype if _follows_module_dtype(t) else None))
+        for tensor in _nested.dense_tensors(leaves):
+            mover.move_nowhere(tensor)
+        mover.finish()
+    return obj
+
+
+def _follows_module_dtype(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _check_dtype(leaves: list[torch.Tensor | torch.nn.Module], dtype: torch.dtype) -> None:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
+    fractional = dtype.is_floating_point or dtype.is_complex
+    if not fractional and any(isinstance(leaf, torch.nn.Module) or leaf.requires_grad for leaf in leaves):
+        raise TypeError(f"modules and tensors that require gradients need a floating or complex dtype, not {dtype}.")
+
+
+class _Mover:
+    def __init__(self, device: torch.device | None, advance: Callable[[int], None]) -> None:
+        self._device = device
+        self._advance = advance
+        self._upload: torch.Event | None = None
+
+    def move(self, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+        """Convert `tensor` in place if torch allows that. Returns it, or else the tensor to use in its place."""
+        if not is_lazy(tensor):
+            moved = tensor.detach().to(self._device, dtype)
+        else:
+            moved = self._compute(tensor.detach(), dtype)
+        if (moved.device, moved.dtype) == (tensor.device, tensor.dtype):
+            return tensor
+        if _compat.inner_tensors(tensor) is not None or moved.is_meta != tensor.is_meta:
+            return moved
+        tensor.data = moved
+        return tensor
+
+    def move_nowhere(self, tensor: torch.Tensor) -> None:
+        if native := _native.loaded_extension():
+            size = tensor.nbytes if native.is_lazy(tensor) else 0
+            native.materialize(tensor)
+            self._advance(size)
+
+    def finish(self) -> None:
+        if self._upload is not None:
+            self._upload.synchronize()
+
+    def _compute(self, source: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+        """The source's recipe feeds a copy, so a failure leaves the source as it was."""
+        device = source.device if self._device is None else self._device
+        upload = source.is_cpu and device.type not in ("cpu", "meta")
+        with lazy_alloc():
+            if upload and _compat.inner_tensors(source) is None:
+                # The cast is made on the host, as a blocking `.to` makes it.
+                with _role.pinned_role(_role.pool() is not None):
+                    copy = torch.empty_like(source, dtype=dtype)
+                copy.copy_(source)
+            else:
+                copy = source.to(None if upload else device, dtype)
+        for part in _nested.dense_tensors(copy):
+            self.move_nowhere(part)
+        if not upload:
+            return copy
+        # One copy runs while the next tensor is computed. More would let pinned memory grow to the whole model.
+        self.finish()
+        moved = copy.to(device, non_blocking=True)
+        self._upload = torch.accelerator.current_stream(moved.device).record_event()
+        return moved
+
+
+@contextlib.contextmanager
+def _progress(leaves: Any) -> Iterator[Callable[[int], None]]:
+    """Yields a function that counts finished tensors. A bar appears on a terminal once the work proves long."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda size: None
+        return
+    total = sum(is_lazy(tensor) for tensor in _nested.dense_tensors(leaves))
+    start, done, bar = time.monotonic(), 0, None
+    with contextlib.ExitStack() as stack:
+
+        def advance(size: int) -> None:
+            nonlocal done, bar
+            done += size > 0
+            if bar is None and time.monotonic() - start > _QUIET_SECONDS:
+                bar = stack.enter_context(_compat.progress_bar(total=total, unit="tensor"))
+            if bar is not None:
+                bar.update(done - bar.n)
+
+        yield advance

@@ -1,0 +1,75 @@
+"""Copies between host and device, on the copy streams."""
+
+from typing import TypeVar
+
+import torch
+
+from torch_memkit import _compat, _nested
+from torch_memkit.pinned import _role
+from torch_memkit.streams._lifetimes import record_stream
+from torch_memkit.streams._roles import Device, accelerator_device, role_stream, use_stream
+
+T = TypeVar("T")
+
+
+def to_device(obj: T, device: Device, *, non_blocking: bool = False) -> T:
+    """Move the tensors in `obj` on the h2d or d2h stream, ordered against the current stream and protected for it.
+
+    Unless `non_blocking`, a download is complete on return, and the source of an upload may be written again.
+    """
+    target = accelerator_device(device) or torch.device(device)
+    unfinished: set[torch.Stream] = set()
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if not plain or _compat.inner_tensors(tensor) is not None:
+            return tensor.to(target)
+        if tensor.is_cpu and accelerator_device(target) is not None:
+            if tensor.is_pinned():
+                unfinished.add(role_stream("h2d", target))
+            return _upload(tensor, target)
+        if target.type == "cpu" and accelerator_device(tensor.device) is not None:
+            unfinished.add(role_stream("d2h", tensor.device))
+            return _download(tensor)
+        return tensor.to(target)
+
+    moved = _nested.map_tensors(move, obj)
+    if not non_blocking:
+        for stream in unfinished:
+            stream.synchronize()
+    return moved
+
+
+def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    user, h2d = torch.accelerator.current_stream(device), role_stream("h2d", device)
+    if tensor.is_pinned():
+        # A download may still be writing it.
+        h2d.wait_stream(user)
+        h2d.wait_stream(role_stream("d2h", device))
+    else:
+        # With the strides that the result will have, so that a slice does not pin its gaps.
+        tensor = _pinned_like(tensor).copy_(tensor)
+    with use_stream(h2d):
+        moved = tensor.to(device, non_blocking=True)
+    user.wait_stream(h2d)
+    # The memory belongs to h2d, whose next upload would otherwise take it while the user's stream still reads it.
+    record_stream(moved, user)
+    return moved
+
+
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    user, d2h = torch.accelerator.current_stream(tensor.device), role_stream("d2h", tensor.device)
+    moved = _pinned_like(tensor)
+    d2h.wait_stream(user)
+    with use_stream(d2h):
+        moved.copy_(tensor, non_blocking=True)
+    # The user's next operator may write the source in place, and synchronizing that stream must cover the copy.
+    user.wait_stream(d2h)
+    # The source may belong to a third stream, which would otherwise reuse it as soon as it is dropped.
+    record_stream(tensor, d2h)
+    return moved
+
+
+def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    pinned: torch.Tensor = _role.call_in_role(torch.empty_like, (tensor,), {"device": "cpu", "pin_memory": True})
+    return pinned
