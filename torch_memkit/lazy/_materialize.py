@@ -1,20 +1,16 @@
 """Giving lazy tensors their storage, where and as they are wanted."""
 
-import contextlib
-import sys
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from torch_memkit import _compat, _native, _nested
 from torch_memkit.lazy._context import is_lazy, lazy_alloc
+from torch_memkit.lazy._progress import progress
 from torch_memkit.pinned import _role
 
 T = TypeVar("T")
-
-_QUIET_SECONDS = 1.0
 
 
 def materialize(obj: T, *, device: torch.device | str | int | None = None, dtype: torch.dtype | None = None) -> T:
@@ -24,18 +20,20 @@ def materialize(obj: T, *, device: torch.device | str | int | None = None, dtype
     stay lazy and usable. Returns `obj`.
     """
     target = None if device is None else torch.device(device)
+    if target is not None and target.type == "meta":
+        raise ValueError("cannot materialize on the meta device, which has no storage. Use .to('meta').")
     leaves = list(_nested.leaves(obj))
     if dtype is not None:
         _check_dtype(leaves, dtype)
-    with _progress(leaves) as advance:
+    with progress(lambda: sum(map(is_lazy, _nested.dense_tensors(leaves)))) as advance:
         mover = _Mover(target, advance)
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor):
-                mover.move(leaf, dtype)
+                if (moved := mover.move(leaf, dtype)) is not leaf:
+                    torch.utils.swap_tensors(leaf, moved.requires_grad_(leaf.requires_grad))
             elif target is not None or dtype is not None:
                 _compat.apply_to_module(leaf, lambda t: mover.move(t, dtype if _follows_module_dtype(t) else None))
-        for tensor in _nested.dense_tensors(leaves):
-            mover.move_nowhere(tensor)
+        mover.give_storage(leaves)
         mover.finish()
     return obj
 
@@ -53,29 +51,30 @@ def _check_dtype(leaves: list[torch.Tensor | torch.nn.Module], dtype: torch.dtyp
 
 
 class _Mover:
-    def __init__(self, device: torch.device | None, advance: Callable[[int], None]) -> None:
+    def __init__(self, device: torch.device | None, advance: Callable[[], None]) -> None:
         self._device = device
         self._advance = advance
         self._upload: torch.Event | None = None
 
     def move(self, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
         """Convert `tensor` in place if torch allows that. Returns it, or else the tensor to use in its place."""
-        if not is_lazy(tensor):
-            moved = tensor.detach().to(self._device, dtype)
-        else:
-            moved = self._compute(tensor.detach(), dtype)
+        if torch.nn.parameter.is_lazy(tensor):  # Torch's own kind: a parameter whose shape is not known yet.
+            tensor.data = tensor.data.to(self._device, dtype)
+            return tensor
+        source = tensor.detach()
+        moved = self._compute(source, dtype) if is_lazy(source) else source.to(self._device, dtype)
         if (moved.device, moved.dtype) == (tensor.device, tensor.dtype):
             return tensor
-        if _compat.inner_tensors(tensor) is not None or moved.is_meta != tensor.is_meta:
+        if _compat.inner_tensors(tensor) is not None:
             return moved
         tensor.data = moved
         return tensor
 
-    def move_nowhere(self, tensor: torch.Tensor) -> None:
-        if native := _native.loaded_extension():
-            size = tensor.nbytes if native.is_lazy(tensor) else 0
-            native.materialize(tensor)
-            self._advance(size)
+    def give_storage(self, obj: object) -> None:
+        for tensor in _nested.dense_tensors(obj):
+            if is_lazy(tensor):
+                _native.extension().materialize(tensor)
+                self._advance()
 
     def finish(self) -> None:
         if self._upload is not None:
@@ -84,17 +83,16 @@ class _Mover:
     def _compute(self, source: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
         """The source's recipe feeds a copy, so a failure leaves the source as it was."""
         device = source.device if self._device is None else self._device
-        upload = source.is_cpu and device.type not in ("cpu", "meta")
+        upload = source.is_cpu and device.type != "cpu"
         with lazy_alloc():
             if upload and _compat.inner_tensors(source) is None:
                 # The cast is made on the host, as a blocking `.to` makes it.
-                with _role.pinned_role(_role.pool() is not None):
+                with _role.pinned_role(_role.has_pool()):
                     copy = torch.empty_like(source, dtype=dtype)
                 copy.copy_(source)
             else:
                 copy = source.to(None if upload else device, dtype)
-        for part in _nested.dense_tensors(copy):
-            self.move_nowhere(part)
+        self.give_storage(copy)
         if not upload:
             return copy
         # One copy runs while the next tensor is computed. More would let pinned memory grow to the whole model.
@@ -102,24 +100,3 @@ class _Mover:
         moved = copy.to(device, non_blocking=True)
         self._upload = torch.accelerator.current_stream(moved.device).record_event()
         return moved
-
-
-@contextlib.contextmanager
-def _progress(leaves: Any) -> Iterator[Callable[[int], None]]:
-    """Yields a function that counts finished tensors. A bar appears on a terminal once the work proves long."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda size: None
-        return
-    total = sum(is_lazy(tensor) for tensor in _nested.dense_tensors(leaves))
-    start, done, bar = time.monotonic(), 0, None
-    with contextlib.ExitStack() as stack:
-
-        def advance(size: int) -> None:
-            nonlocal done, bar
-            done += size > 0
-            if bar is None and time.monotonic() - start > _QUIET_SECONDS:
-                bar = stack.enter_context(_compat.progress_bar(total=total, unit="tensor"))
-            if bar is not None:
-                bar.update(done - bar.n)
-
-        yield advance

@@ -36,6 +36,13 @@ bool Call::overwrites_whole_storage() const {
          std::ranges::count(operands, storage, &Operand::lazy) == 1;
 }
 
+bool Call::autograd_is_watching() const {
+  return keys.has_any(c10::autograd_dispatch_keyset) && std::ranges::any_of(operands, [](const Operand& operand) {
+           return (c10::GradMode::is_enabled() && operand.tensor.requires_grad()) ||
+                  operand.tensor._fw_grad(0).defined();
+         });
+}
+
 void Call::run() const {
   ModesGuard eager({.host_allocator = current_modes.host_allocator});
   pass_on();
@@ -44,6 +51,11 @@ void Call::run() const {
 void Call::answer(c10::IValue result) const {
   torch::jit::drop(stack, op.schema().arguments().size());
   stack.push_back(std::move(result));
+}
+
+void Call::answer_in_place(const at::Tensor& written) const {
+  if (keys.has(c10::DispatchKey::ADInplaceOrView)) written.unsafeGetTensorImpl()->bump_version();
+  answer(written);
 }
 
 bool is_ordinary(c10::DispatchKeySet keys) {

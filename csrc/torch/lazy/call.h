@@ -33,6 +33,9 @@ struct Call {
   const Operand* target() const;
   // Whether it replaces every byte of a lazy storage and reads none of them.
   bool overwrites_whole_storage() const;
+  // Whether autograd would record it, backward or forward. Then it cannot be answered from up here.
+  bool autograd_is_watching() const;
+  static bool may_write(const at::Tensor& tensor) { return !tensor.is_inference() || c10::InferenceMode::is_enabled(); }
 
   // Passes the call on. What the operator calls in turn is intercepted too.
   void pass_on() const { op.redispatchBoxed(keys, &stack); }
@@ -40,6 +43,7 @@ struct Call {
   void run() const;
   // Ends the call with this result, without running it.
   void answer(c10::IValue result) const;
+  void answer_in_place(const at::Tensor& written) const;
 };
 
 // Whether all of `keys` are those of dense tensors with autograd: no subclass, transform, tracer or special layout.

@@ -29,9 +29,19 @@ void run_on_metadata(const Call& call) {
   for (size_t i = 0; i < views.size(); ++i) views.set(i, adopt(views.extract(i)));
 }
 
-// A tensor that takes over a lazy storage must be able to guard it.
-void prepare_takeover(const Call& call) {
-  if (!can_be_lazy(call.operands[0].tensor)) materialize(call.operands[1].tensor);
+// Torch's own `set_` asks for the address of the bytes, though it needs only the metadata.
+bool set_in_metadata(const Call& call) {
+  const auto &self = call.operands[0].tensor, &source = call.operands[1].tensor;
+  auto& impl = *self.unsafeGetTensorImpl();
+  if (!can_be_lazy(self) || call.autograd_is_watching() || !call.may_write(self) ||
+      !impl.allow_tensor_metadata_change() || self.dtype() != source.dtype() || self.device() != source.device())
+    return false;
+  const auto geometry = Geometry::of(source);
+  impl.set_storage_keep_dtype(source.unsafeGetTensorImpl()->unsafe_storage());
+  impl.set_sizes_and_strides(geometry.sizes, geometry.strides, geometry.offset);
+  update_key(self);
+  call.answer_in_place(self);
+  return true;
 }
 
 void dispatch_lazy(const Call& call, bool inside_block) {
@@ -42,9 +52,12 @@ void dispatch_lazy(const Call& call, bool inside_block) {
     case Kind::kView:
       return run_on_metadata(call);
     case Kind::kSetData:
-    case Kind::kSet:
-      prepare_takeover(call);
+      // A tensor that takes over a lazy storage must be able to guard it.
+      if (!can_be_lazy(call.operands[0].tensor)) materialize(call.operands[1].tensor);
       return run_on_metadata(call);
+    case Kind::kSet:
+      if (set_in_metadata(call)) return;
+      return run_for_real(call, /*inside_block=*/false);
     case Kind::kIsPinned:
       if (auto* storage = LazyStorage::of(call.operands[0].tensor)) return call.answer(storage->will_be_pinned());
       break;

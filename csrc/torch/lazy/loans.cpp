@@ -1,5 +1,6 @@
 #include "torch/lazy/loans.h"
 
+#include <list>
 #include <map>
 
 namespace memkit::lazy {
@@ -33,9 +34,14 @@ class Loan {
   }
 
   // An alias that the operator made has no guard, and some operators write without saying so, as batch_norm does.
-  bool must_be_kept() const { return hold_.use_count() > owners_ || (digest_ && *digest_ != digest()); }
-  bool is_partial() const { return range_.size() < storage_.nbytes(); }
-  const c10::Storage& storage() const { return hold_; }
+  void keep_if_needed() {
+    if (hold_.use_count() <= owners_ && (!digest_ || *digest_ == digest())) return;
+    if (range_.size() < storage_.nbytes()) {
+      storage_.return_loan();
+      storage_.lend({0, storage_.nbytes()});
+    }
+    keep();
+  }
 
  private:
   size_t digest() const { return std::hash<std::string_view>()({static_cast<const char*>(hold_.data()), range_.end}); }
@@ -57,20 +63,6 @@ struct Need {
 bool should_lend(const Call& call, const LazyStorage& storage, const Need& need, bool inside_block) {
   if (need.written || call.kind == Kind::kReal || !storage.device().is_cpu() || storage.lent_too_often()) return false;
   return inside_block || (storage.nbytes() >= kSmallestSlicedStorage && need.range.size() <= storage.nbytes() / 2);
-}
-
-void settle(std::list<Loan>& loans) {
-  for (; !loans.empty(); loans.pop_front()) {
-    if (!loans.front().must_be_kept()) continue;
-    if (!loans.front().is_partial()) {
-      loans.front().keep();
-      continue;
-    }
-    c10::Storage storage = loans.front().storage();
-    loans.pop_front();
-    static_cast<LazyStorage*>(storage.unsafeGetStorageImpl())->materialize();
-    return settle(loans);
-  }
 }
 
 }  // namespace
@@ -105,7 +97,7 @@ void run_for_real(const Call& call, bool inside_block) {
 
   call.run();
   if (blank) blank->keep();
-  settle(loans);
+  for (; !loans.empty(); loans.pop_front()) loans.front().keep_if_needed();
   for (const auto& operand : call.operands) update_key(operand.tensor);
 }
 

@@ -22,13 +22,6 @@ constexpr int64_t kMostDimensions = 16;
 bool is_pointwise(Kind kind) { return kind == Kind::kArithmetic || kind == Kind::kPointwise; }
 bool is_number(const Operand& operand) { return operand.tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
 
-bool autograd_is_watching(const Call& call) {
-  if (!call.keys.has_any(c10::autograd_dispatch_keyset)) return false;
-  return std::ranges::any_of(call.operands, [](const Operand& operand) {
-    return (c10::GradMode::is_enabled() && operand.tensor.requires_grad()) || operand.tensor._fw_grad(0).defined();
-  });
-}
-
 // Integers that meet a fraction are computed in the default dtype, which is global and cannot be replayed.
 bool may_use_default_dtype(const Call& call, c10::ScalarType result) {
   bool fraction = c10::isFloatingType(result), floating_tensor = false, complex = false;
@@ -118,8 +111,7 @@ std::optional<Geometry> run_on_stand_ins(const Call& call) {
 bool can_write(const Call& call, const Operand& target) {
   auto* storage = target.lazy();
   if (!storage || target.tensor.numel() == 0 || storage->value()->history >= kLongestHistory) return false;
-  if (target.tensor.is_inference() && !c10::InferenceMode::is_enabled()) return false;
-  if (at::has_internal_overlap(target.tensor) == at::MemOverlap::Yes) return false;
+  if (!call.may_write(target.tensor) || at::has_internal_overlap(target.tensor) == at::MemOverlap::Yes) return false;
   const auto geometry = Geometry::of(target.tensor);
   return std::ranges::all_of(call.operands, [&](const Operand& operand) {
     if (operand.written || operand.lazy() != storage) return true;
@@ -183,8 +175,7 @@ bool defer_write(const Call& call, const Operand& target) {
   value->step = std::move(step);
   decide_slicing(*value, call.kind);
   storage.set_value(std::move(value));
-  if (call.keys.has(c10::DispatchKey::ADInplaceOrView)) target.tensor.unsafeGetTensorImpl()->bump_version();
-  call.answer(target.tensor);
+  call.answer_in_place(target.tensor);
   return true;
 }
 
@@ -262,7 +253,7 @@ bool succeeds(c10::function_ref<void()> trial) {
 }
 
 bool defer(const Call& call) {
-  if (call.kind < Kind::kFill || autograd_is_watching(call)) return false;
+  if (call.kind < Kind::kFill || call.autograd_is_watching()) return false;
   RecipeLock lock;
   if (std::ranges::none_of(call.operands, &Operand::written)) return defer_result(call);
   return call.target() && defer_write(call, *call.target());
