@@ -7,7 +7,7 @@ import copy
 import itertools
 from collections import UserString
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -21,22 +21,7 @@ _FLAT = (str, bytes, bytearray, memoryview, range, UserString)
 
 def leaves(obj: Any) -> Iterator[torch.Tensor | torch.nn.Module]:
     """The tensors and modules in `obj`, each once."""
-    # The values keep what was seen alive: a container may make its items on demand, and ids are reused.
-    seen: dict[int, Any] = {}
-
-    def walk(item: Any, depth: int) -> Iterator[torch.Tensor | torch.nn.Module]:
-        is_leaf = isinstance(item, torch.Tensor | torch.nn.Module)
-        if not (is_leaf or _is_container(item)) or id(item) in seen:
-            return
-        seen[id(item)] = item
-        if is_leaf:
-            yield item
-            return
-        _check_depth(depth)
-        for child in item.values() if isinstance(item, Mapping) else item:
-            yield from walk(child, depth + 1)
-
-    return walk(obj, 0)
+    return _leaves(obj, {}, 0)
 
 
 def dense_tensors(obj: Any) -> Iterator[torch.Tensor]:
@@ -58,45 +43,64 @@ def module_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in found if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor)]
 
 
-def map_tensors(convert: Callable[[torch.Tensor], torch.Tensor], obj: T, other: Callable[[Any], Any] | None = None) -> T:
+def map_tensors(
+    convert: Callable[[torch.Tensor], torch.Tensor], obj: T, other: Callable[[Any], Any] | None = None
+) -> T:
     """`obj` with each tensor converted once. Containers are copied if they change; modules change in place.
 
     `other` may convert anything else, or return NotImplemented.
     """
-    done: dict[int, tuple[Any, Any]] = {}
+    return cast(T, _Mapper(convert, other).visit(obj, 0))
 
-    def walk(item: Any, depth: int) -> Any:
-        if id(item) not in done:
-            done[id(item)] = (item, rebuild(item, depth))
-        return done[id(item)][1]
 
-    def rebuild(item: Any, depth: int) -> Any:
+# No recursive closures here: they form cycles, which would keep the tensors alive until the next collection.
+# Both walks hold on to what they have seen, because a container may make its items on demand, and ids are reused.
+def _leaves(item: Any, seen: dict[int, Any], depth: int) -> Iterator[torch.Tensor | torch.nn.Module]:
+    is_leaf = isinstance(item, torch.Tensor | torch.nn.Module)
+    if not (is_leaf or _is_container(item)) or id(item) in seen:
+        return
+    seen[id(item)] = item
+    if is_leaf:
+        yield item
+        return
+    for child in _children(item, depth):
+        yield from _leaves(child, seen, depth + 1)
+
+
+class _Mapper:
+    def __init__(self, convert: Callable[[torch.Tensor], torch.Tensor], other: Callable[[Any], Any] | None) -> None:
+        self._convert = convert
+        self._other = other
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, item: Any, depth: int) -> Any:
+        if id(item) not in self._done:
+            self._done[id(item)] = (item, self._rebuild(item, depth))
+        return self._done[id(item)][1]
+
+    def _rebuild(self, item: Any, depth: int) -> Any:
         if isinstance(item, torch.Tensor):
-            return convert(item)
+            return self._convert(item)
         if isinstance(item, torch.nn.Module):
-            _compat.apply_to_module(item, convert)
+            _compat.apply_to_module(item, self._convert)
             return item
-        if other is not None and (converted := other(item)) is not NotImplemented:
+        if self._other is not None and (converted := self._other(item)) is not NotImplemented:
             return converted
         if not _is_container(item):
             return item
-        _check_depth(depth)
-        old = list(item.values() if isinstance(item, Mapping) else item)
-        new = [walk(child, depth + 1) for child in old]
+        old = _children(item, depth)
+        new = [self.visit(child, depth + 1) for child in old]
         return item if all(a is b for a, b in zip(old, new, strict=True)) else _refill(item, new)
-
-    result: T = walk(obj, 0)
-    done.clear()  # The two functions refer to each other, and only the cycle collector would drop the tensors.
-    return result
 
 
 def _is_container(item: Any) -> bool:
     return isinstance(item, Mapping | Sequence) and not isinstance(item, _FLAT)
 
 
-def _check_depth(depth: int) -> None:
+def _children(container: Any, depth: int) -> list[Any]:
     if depth >= _DEEPEST:
         raise ValueError(f"the object is nested more than {_DEEPEST} levels deep, or contains itself.")
+    return list(container.values() if isinstance(container, Mapping) else container)
 
 
 def _refill(container: Any, values: list[Any]) -> Any:

@@ -40,7 +40,9 @@ def _doctor() -> int:
         version = importlib.metadata.version("torch-memkit")
     except importlib.metadata.PackageNotFoundError:
         version = "(not installed)"
-    print(f"torch-memkit {version}, torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}")
+    print(
+        f"torch-memkit {version}, torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}"
+    )
     _report("compiler", _check_compiler)
     working = _report("extension", _check_extension) and _report("lazy tensors", _check_lazy)
     _report("accelerator", _check_accelerator)

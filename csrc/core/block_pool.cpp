@@ -50,11 +50,11 @@ void Timing::add(int64_t duration) {
 }
 
 LimitReached::LimitReached(size_t request, size_t limit, const PoolStats& stats)
-    : std::runtime_error("cannot pin " + describe(request) + ": " + describe(stats.block_bytes.current) + " of the " +
-                         describe(limit) + " limit is in use, " + describe(stats.waiting_bytes) +
-                         " of it by unfinished copies, and " +
-                         describe(stats.slab_bytes.current - stats.block_bytes.current) +
-                         " is locked in smaller gaps. Drop pinned tensors or raise memkit.pinned.set_limit().") {}
+    : std::runtime_error(
+          "cannot pin " + describe(request) + ": " + describe(stats.block_bytes.current) + " of the " +
+          describe(limit) + " limit is in use, " + describe(stats.waiting_bytes) + " of it by unfinished copies, and " +
+          describe(stats.slab_bytes.current - stats.block_bytes.current) +
+          " more lie in gaps that are too small. Drop pinned tensors or raise memkit.pinned.set_limit().") {}
 
 BlockPool::~BlockPool() {
   for (auto [slab, size] : slabs_) memory_.release(slab, size);

@@ -81,7 +81,8 @@ void bind_pinned(py::module_& module) {
       WithoutGil());
   module.def("reserve_in_pool", &pinned::reserve, WithoutGil());
   module.def(
-      "lock_in_place", [](const at::Tensor& tensor, bool shared) { return pinned::lock_in_place(tensor.storage(), shared); },
+      "lock_in_place",
+      [](const at::Tensor& tensor, bool shared) { return pinned::lock_in_place(tensor.storage(), shared); },
       WithoutGil());
   module.def(
       "unlock_in_place", [](const at::Tensor& tensor) { return pinned::unlock_in_place(tensor.storage()); },
@@ -93,7 +94,8 @@ void bind_pinned(py::module_& module) {
 void bind_streams(py::module_& module) {
   module.def("record_stream", &streams::record_stream);
   module.def("free_storage", &streams::free_storage);
-  module.def("allocation_stream", [](const at::Tensor& tensor) { return streams::allocation_stream(tensor.storage()); });
+  module.def("allocation_stream",
+             [](const at::Tensor& tensor) { return streams::allocation_stream(tensor.storage()); });
   module.def("set_segment_lister", [](py::object lister) {
     streams::set_segment_lister([function = lister.release()] {
       py::gil_scoped_acquire gil;

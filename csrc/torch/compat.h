@@ -11,12 +11,12 @@ namespace memkit::compat {
 
 // Defines `name(object)`, a reference to a private member. An explicit instantiation may name one, which makes this
 // the one defined way to reach it; if torch changes the member, the build fails.
-#define MEMKIT_EXPOSE(name, Type, Class, member)                      \
-  inline Type& name(Class&);                                          \
-  template <Type Class::* kMember>                                    \
-  struct Expose_##name {                                              \
-    friend Type& name(Class& object) { return object.*kMember; }      \
-  };                                                                  \
+#define MEMKIT_EXPOSE(name, Type, Class, member)                 \
+  inline Type& name(Class&);                                     \
+  template <Type Class::* kMember>                               \
+  struct Expose_##name {                                         \
+    friend Type& name(Class& object) { return object.*kMember; } \
+  };                                                             \
   template struct Expose_##name<&Class::member>
 
 // Torch can set a tensor's autograd state, but not hand it over.

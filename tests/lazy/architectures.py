@@ -35,7 +35,13 @@ TRANSFORMERS = {
     "marian": SEQ2SEQ,
     "mixtral": DECODER,
     "qwen2_moe": {**EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 32},
-    "deepseek_v3": {**EXPERTS, "n_routed_experts": 8, "first_k_dense_replace": 1, "kv_lora_rank": 16, "q_lora_rank": 16},
+    "deepseek_v3": {
+        **EXPERTS,
+        "n_routed_experts": 8,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+    },
     "switch_transformers": {**T5, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_experts": 2},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 300},
     "mamba2": {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 300, "num_heads": 8, "head_dim": 16},
@@ -53,7 +59,14 @@ TRANSFORMERS = {
     "encodec": {"hidden_size": 16, "num_filters": 4, "codebook_size": 32, "codebook_dim": 16},
 }
 
-TORCHVISION = ["resnet18", "mobilenet_v3_small", "efficientnet_b0", "densenet121", "regnet_y_400mf", "shufflenet_v2_x0_5"]
+TORCHVISION = [
+    "resnet18",
+    "mobilenet_v3_small",
+    "efficientnet_b0",
+    "densenet121",
+    "regnet_y_400mf",
+    "shufflenet_v2_x0_5",
+]
 
 
 def from_transformers(name):

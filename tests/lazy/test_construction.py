@@ -89,7 +89,9 @@ def test_a_tensor_larger_than_memory_costs_nothing():
 def test_unsaved_buffers_equal_eager_after_loading():
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(hidden_size=64, intermediate_size=96, num_hidden_layers=1, num_attention_heads=2, vocab_size=99)
+    config = LlamaConfig(
+        hidden_size=64, intermediate_size=96, num_hidden_layers=1, num_attention_heads=2, vocab_size=99
+    )
     lazy, eager = both_ways(lambda: LlamaForCausalLM(config))
     assert set(dict(eager.named_buffers())) - set(eager.state_dict())
     lazy.load_state_dict(eager.state_dict())

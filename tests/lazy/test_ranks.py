@@ -13,7 +13,9 @@ from tests.support import assert_same, assert_same_module, both_ways, run_python
 
 def network():
     # No number of rows divides evenly, and the last layer has fewer than there are ranks.
-    return nn.Sequential(nn.Embedding(1001, 37, padding_idx=500), nn.Linear(37, 101), nn.LayerNorm(101), nn.Linear(101, 1))
+    return nn.Sequential(
+        nn.Embedding(1001, 37, padding_idx=500), nn.Linear(37, 101), nn.LayerNorm(101), nn.Linear(101, 1)
+    )
 
 
 def sharded(mesh):

@@ -87,7 +87,9 @@ class _Pin(torch.autograd.Function):
 
 def _require_host(tensor: torch.Tensor, function: str) -> None:
     if not tensor.is_cpu:
-        raise RuntimeError(f"memkit.{function}() cannot pin a tensor on {tensor.device}: only CPU memory can be pinned.")
+        raise RuntimeError(
+            f"memkit.{function}() cannot pin a tensor on {tensor.device}: only CPU memory can be pinned."
+        )
 
 
 def _pin_itself(item: Any) -> Any:

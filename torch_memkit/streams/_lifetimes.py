@@ -40,7 +40,9 @@ def allocation_stream(t: torch.Tensor) -> torch.Stream | None:
     stream = _extension_with_segments().allocation_stream(dense)
     if stream is None:
         return None
-    return torch.cuda.Stream(stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type)
+    return torch.cuda.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ def stream_role(role: Role, device: Device | None = None) -> Iterator[torch.Stre
     place = accelerator_device(device)
     with _role.pinned_role(pinned):
         if place is None or role == "pinned":
-            yield place and torch.get_device_module(place).current_stream(place)
+            yield place and current_stream(place)
             return
         with use_stream(role_stream(role, place)) as stream:
             yield stream
@@ -49,6 +49,12 @@ def accelerator_device(device: Device | None) -> torch.device | None:
     if place.type != accelerator.type:
         return None
     return torch.device(place.type, torch.accelerator.current_device_index() if place.index is None else place.index)
+
+
+def current_stream(device: torch.device) -> torch.Stream:
+    """As the backend's own class, which is what users compare it with."""
+    stream: torch.Stream = torch.get_device_module(device).current_stream(device)
+    return stream
 
 
 def role_stream(role: Role, device: torch.device) -> torch.Stream:

@@ -7,7 +7,7 @@ import torch
 from torch_memkit import _compat, _nested
 from torch_memkit.pinned import _role
 from torch_memkit.streams._lifetimes import record_stream
-from torch_memkit.streams._roles import Device, accelerator_device, role_stream, use_stream
+from torch_memkit.streams._roles import Device, accelerator_device, current_stream, role_stream, use_stream
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def to_device(obj: T, device: Device, *, non_blocking: bool = False) -> T:
 
 
 def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    user, h2d = torch.accelerator.current_stream(device), role_stream("h2d", device)
+    user, h2d = current_stream(device), role_stream("h2d", device)
     if tensor.is_pinned():
         # A download may still be writing it.
         h2d.wait_stream(user)
@@ -58,7 +58,7 @@ def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _download(tensor: torch.Tensor) -> torch.Tensor:
-    user, d2h = torch.accelerator.current_stream(tensor.device), role_stream("d2h", tensor.device)
+    user, d2h = current_stream(tensor.device), role_stream("d2h", tensor.device)
     moved = _pinned_like(tensor)
     d2h.wait_stream(user)
     with use_stream(d2h):

@@ -67,7 +67,8 @@ Geometry arange_geometry(const Call& call) {
     integral &= bounds[i].isIntegral(/*includeBool=*/true);
   }
   auto dtype = call.argument("dtype").toOptional<c10::ScalarType>();
-  at::Tensor sized = at::detail::empty_meta({0}, dtype.value_or(integral ? c10::kLong : c10::get_default_dtype_as_scalartype()));
+  at::Tensor sized =
+      at::detail::empty_meta({0}, dtype.value_or(integral ? c10::kLong : c10::get_default_dtype_as_scalartype()));
   return Geometry::of(at::native::arange_out(bounds[0], bounds[1], bounds[2], sized));
 }
 
@@ -105,6 +106,15 @@ bool allocate_empty(const Call& call) {
   if (birthplace(call) != c10::Device(c10::kCPU)) return false;
   answer_empty(call, empty_from(call, current_modes.host_allocator, c10::DispatchKey::CPU));
   return true;
+}
+
+void move_to_role_allocator(const c10::IValue& result) {
+  if (!result.isTensor() || !is_ordinary(result.toTensor().key_set()) || LazyStorage::of(result.toTensor())) return;
+  const auto& storage = result.toTensor().storage();
+  // Memory with no allocator is NumPy's, and the tensor must go on sharing it.
+  if (storage.allocator() != c10::GetAllocator(c10::kCPU) || storage.use_count() > 1) return;
+  storage.set_data_ptr_noswap(current_modes.host_allocator->clone(storage.data(), storage.nbytes()));
+  storage.unsafeGetStorageImpl()->set_allocator(current_modes.host_allocator);
 }
 
 bool defer_sequence(const Call& call) {

@@ -59,8 +59,9 @@ void Call::answer_in_place(const at::Tensor& written) const {
 }
 
 bool is_ordinary(c10::DispatchKeySet keys) {
-  constexpr auto kOrdinary = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
-                             c10::DispatchKeySet({c10::DispatchKey::Dense, c10::DispatchKey::BackendSelect, kTensorKey});
+  constexpr auto kOrdinary =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+      c10::DispatchKeySet({c10::DispatchKey::Dense, c10::DispatchKey::BackendSelect, kTensorKey});
   return ((keys - kOrdinary).raw_repr() & ~c10::full_backend_mask) == 0;
 }
 

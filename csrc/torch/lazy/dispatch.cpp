@@ -70,19 +70,20 @@ void dispatch_lazy(const Call& call, bool inside_block) {
   if (!inside_block || !defer(call)) run_for_real(call, inside_block);
 }
 
-void dispatch_real(const Call& call, bool inside_block) {
+void dispatch_real(const Call& call, bool inside_block, bool in_role) {
   if (call.kind == Kind::kEmpty) {
-    if (inside_block ? defer_empty(call) : current_modes.host_allocator && allocate_empty(call)) return;
+    if (inside_block ? defer_empty(call) : in_role && allocate_empty(call)) return;
   } else if (inside_block) {
     if (call.kind == Kind::kFactory) return call.pass_on();
     if (call.kind == Kind::kSequence && defer_sequence(call)) return;
   }
   call.run();
+  if (in_role) move_to_role_allocator(call.stack.back());
 }
 
 bool is_factory(const c10::OperatorHandle& op) {
   const auto& name = op.operator_name().name;
-  if (name == "aten::pin_memory" || name == "aten::_pin_memory") return true;
+  if (name == "aten::pin_memory" || name == "aten::_pin_memory" || name == "aten::lift_fresh") return true;
   return op.schema().argumentIndexWithName("pin_memory") && name != "aten::to" && name != "aten::_to_copy";
 }
 
@@ -109,7 +110,7 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
     for (const auto& operand : call.operands) materialize(operand.tensor);
     call.run();
   } else if (!any_lazy) {
-    dispatch_real(call, inside_block);
+    dispatch_real(call, inside_block, modes_apply && current_modes.host_allocator);
   } else if (call.keys.has_any(c10::autocast_dispatch_keyset)) {
     call.pass_on();  // Autocast makes its casts and calls the operator again.
   } else {

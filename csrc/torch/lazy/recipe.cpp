@@ -72,8 +72,8 @@ Value::~Value() {
 }
 
 BareKernels::BareKernels()
-    : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-            c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set | c10::python_ks |
-                c10::DispatchKeySet(kModeKey)) {}
+    : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect), c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                                      c10::default_excluded_set | c10::python_ks |
+                                                                      c10::DispatchKeySet(kModeKey)) {}
 
 }  // namespace memkit::lazy

@@ -6,17 +6,17 @@
 namespace memkit::lazy {
 
 enum class Kind {
-  kReal,        // Not an ATen operator, so it may do anything with its arguments.
-  kOpaque,      // Runs now. Inside a block its inputs are only lent their bytes.
-  kReader,      // The same, and known to read nothing outside its arguments' own elements.
-  kComposite,   // Made of other operators, which get their own treatment.
-  kFactory,     // The same, and worth entering even with no lazy argument.
-  kEmpty,       // Gives birth to a lazy storage.
-  kSequence,    // A factory whose size follows from its arguments.
-  kView,        // Handles metadata only.
-  kSetData,     // The check at the start of `tensor.data = other`.
-  kSet,         // `tensor.set_(other)`.
-  kIsPinned,    // Answered without the bytes.
+  kReal,       // Not an ATen operator, so it may do anything with its arguments.
+  kOpaque,     // Runs now. Inside a block its inputs are only lent their bytes.
+  kReader,     // The same, and known to read nothing outside its arguments' own elements.
+  kComposite,  // Made of other operators, which get their own treatment.
+  kFactory,    // The same, and worth entering even with no lazy argument.
+  kEmpty,      // Gives birth to a lazy storage.
+  kSequence,   // A factory whose size follows from its arguments.
+  kView,       // Handles metadata only.
+  kSetData,    // The check at the start of `tensor.data = other`.
+  kSet,        // `tensor.set_(other)`.
+  kIsPinned,   // Answered without the bytes.
 
   // From here on, the kinds that are recorded.
   kFill,        // Overwrites its target with a constant.

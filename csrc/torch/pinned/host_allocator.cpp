@@ -125,9 +125,9 @@ class Wrapper final : public at::HostAllocator {
 
   // By address, not by context: a NumPy alias of a block has a context of its own.
   bool record_event(void* address, void* context, c10::Stream stream) override {
-    bool ours = !in_forked_child() && (captures.underway() && is_capturing(stream)
-                                           ? captures.hold_for_graph(address)
-                                           : pool().record_use(address, id_of(stream)));
+    bool ours =
+        !in_forked_child() && (captures.underway() && is_capturing(stream) ? captures.hold_for_graph(address)
+                                                                           : pool().record_use(address, id_of(stream)));
     return ours || torch_.record_event(address, context, stream);
   }
 
@@ -211,9 +211,7 @@ BlockPool& managed_pool() {
   return pool();
 }
 
-bool reserve(size_t size) try {
-  return managed_pool().reserve(size);
-} catch (const LimitReached& error) {
+bool reserve(size_t size) try { return managed_pool().reserve(size); } catch (const LimitReached& error) {
   C10_THROW_ERROR(OutOfMemoryError, error.what());
 }
 

@@ -97,7 +97,8 @@ bool unlock_in_place(const c10::Storage& storage) {
   auto found = ranges.find(const_cast<void*>(storage.data()));
   if (found == ranges.end()) return false;
   auto& range = *found->second;
-  if (!range.watched.is_alias_of(storage) && storage.data_ptr().get_context() != &range) return false;
+  bool is_owner = range.watched ? range.watched.is_alias_of(storage) : storage.data_ptr().get_context() == &range;
+  if (!is_owner) return false;
   {
     auto gate = outside_capture();
     TORCH_CHECK(gate, "memory cannot be unlocked during graph capture.");

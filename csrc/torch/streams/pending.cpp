@@ -2,8 +2,8 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "torch/fork_safe_mutex.h"
 #include "torch/compat.h"
+#include "torch/fork_safe_mutex.h"
 #include "torch/pinned/host_allocator.h"
 #include "torch/streams/segments.h"
 

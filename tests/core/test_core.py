@@ -1,0 +1,32 @@
+"""Builds the C++ tests of csrc/core, with no torch headers in reach, and runs them under the sanitizers."""
+
+import platform
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+from torch_memkit._native import build
+
+pytestmark = pytest.mark.slow
+
+
+def compiled(unit, sanitizers, folder):
+    flags = ["-std=c++20", "-O1", "-g", "-pthread", "-Wall", "-Werror", "-fno-sanitize-recover=all"]
+    files = [ROOT / "tests" / "core" / f"{unit}_test.cpp", ROOT / "csrc" / "core" / f"{unit}.cpp"]
+    program = folder / unit
+    command = [*build.compiler(), *flags, f"-fsanitize={sanitizers}", f"-I{ROOT / 'csrc'}", *files, "-o", program]
+    subprocess.run(command, check=True)
+    # The sanitizers of older compilers cannot cope with the address randomization of newer kernels.
+    return ["setarch", platform.machine(), "--addr-no-randomize", program]
+
+
+def test_the_generator_jump_equals_drawing(tmp_path):
+    subprocess.run(compiled("mt19937", "address,undefined", tmp_path), check=True)
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_pool_keeps_its_contract_and_a_planted_bug_is_caught(sanitizers, tmp_path):
+    command = compiled("block_pool", sanitizers, tmp_path)
+    subprocess.run(command, check=True)
+    assert subprocess.run([*command, "fences-pass-early"], capture_output=True).returncode != 0

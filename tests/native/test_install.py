@@ -1,0 +1,65 @@
+"""Installing beside an existing torch, and running outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+PROGRAM = """
+import sys, torch, torch_memkit as memkit
+with memkit.lazy_alloc():
+    tensor = torch.ones(9)
+assert memkit.is_lazy(tensor) and tensor.sum() == 9 and memkit.__file__.startswith(sys.prefix)
+print(torch.__file__)
+"""
+
+
+@pytest.fixture
+def repository(tmp_path):
+    folder = tmp_path / "repository"
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
+        subprocess.run(["git", *command], cwd=folder, check=True)
+    return folder
+
+
+def install(requirement, folder):
+    """Into a new environment that sees this one's torch. Returns its bin folder."""
+    venv.create(folder)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    (packages / "existing.pth").write_text(str(Path(torch.__file__).parent.parent))
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install", "-q"]
+    subprocess.run([*pip, requirement], check=True, env=outside())
+    assert (packages / "torch_memkit" / "py.typed").exists() and not (packages / "torch").exists()
+    return folder / "bin"
+
+
+def outside(**changes):
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | changes
+
+
+def test_a_wheel_compiles_itself_for_eight_processes_at_once(repository, tmp_path):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, repository], check=True)
+    [wheel] = tmp_path.glob("torch_memkit-*-py3-none-any.whl")
+    shutil.rmtree(repository)
+    python = install(wheel, tmp_path / "environment") / "python"
+    options = {"cwd": tmp_path, "env": outside(TORCH_MEMKIT_CACHE=str(tmp_path / "cache")), "text": True}
+    processes = [subprocess.Popen([python, "-c", PROGRAM], stdout=subprocess.PIPE, **options) for _ in range(8)]
+    assert [process.communicate()[0].strip() for process in processes] == [torch.__file__] * 8
+
+
+def test_a_git_url_installs_the_command(repository, tmp_path):
+    command = install(f"git+{repository.as_uri()}", tmp_path / "environment") / "torch-memkit"
+    report = subprocess.check_output([command, "doctor"], cwd=tmp_path, env=outside(), text=True)
+    assert "ok  lazy tensors" in report
