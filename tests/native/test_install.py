@@ -16,11 +16,11 @@ from tests.support import ROOT
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
-import sys, torch, torch_memkit as memkit
+import os, sys, torch, torch_memkit as memkit
 with memkit.lazy_alloc():
     tensor = torch.ones(9)
 assert memkit.is_lazy(tensor) and tensor.sum() == 9 and memkit.__file__.startswith(sys.prefix)
-print(torch.__file__)
+print(os.path.realpath(torch.__file__))
 """
 
 
@@ -38,7 +38,12 @@ def install(requirement, folder):
     """Into a new environment that sees this one's torch. Returns its bin folder."""
     venv.create(folder)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    (packages / "existing.pth").write_text(str(Path(torch.__file__).parent.parent))
+    existing = folder / "existing"
+    existing.mkdir()
+    for entry in Path(torch.__file__).parent.parent.iterdir():
+        if "memkit" not in entry.name:
+            (existing / entry.name).symlink_to(entry)
+    (packages / "existing.pth").write_text(str(existing))
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install", "-q"]
     subprocess.run([*pip, requirement], check=True, env=outside())
     assert (packages / "torch_memkit" / "py.typed").exists() and not (packages / "torch").exists()
@@ -56,7 +61,7 @@ def test_a_wheel_compiles_itself_for_eight_processes_at_once(repository, tmp_pat
     python = install(wheel, tmp_path / "environment") / "python"
     options = {"cwd": tmp_path, "env": outside(TORCH_MEMKIT_CACHE=str(tmp_path / "cache")), "text": True}
     processes = [subprocess.Popen([python, "-c", PROGRAM], stdout=subprocess.PIPE, **options) for _ in range(8)]
-    assert [process.communicate()[0].strip() for process in processes] == [torch.__file__] * 8
+    assert [process.communicate()[0].strip() for process in processes] == [os.path.realpath(torch.__file__)] * 8
 
 
 def test_a_git_url_installs_the_command(repository, tmp_path):

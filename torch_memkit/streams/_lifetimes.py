@@ -105,7 +105,7 @@ def _stream_of(device: int, handle: int) -> torch.Stream:
 @functools.cache
 def _pooled_streams(device: int) -> dict[int, torch.Stream]:
     streams: dict[int, torch.Stream] = {}
-    lowest, highest = torch.cuda.Stream.priority_range()
+    lowest, highest = torch.cuda.default_stream(device).priority_range()
     for priority in range(highest, lowest + 1):
         while (stream := torch.cuda.Stream(device, priority)).cuda_stream not in streams:
             streams[stream.cuda_stream] = stream

@@ -29,7 +29,7 @@ def stream_role(role: Role, device: Device | None = None) -> Iterator[torch.Stre
     place = accelerator_device(device)
     with _role.pinned_role(pinned):
         if place is None or role == "pinned":
-            yield place and current_stream(place)
+            yield None if place is None else current_stream(place)
             return
         with use_stream(role_stream(role, place)) as stream:
             yield stream
