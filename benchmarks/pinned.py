@@ -25,9 +25,11 @@ SETTINGS = {"torch": "", "torch, no rounding": "pinned_max_round_threshold_mb:1"
 SEEDS = 20
 
 
-def llama_7b_bytes() -> list[int]:
-    layer = [4096 * 4096] * 4 + [11008 * 4096] * 3 + [4096] * 2
-    return [2 * count for count in [32000 * 4096, *layer * 8]]
+def layer_bytes(layers: int) -> list[int]:
+    """Qwen2-7B's weights in bfloat16: attention, MLP and norms."""
+    width, shared_heads, mlp = 3584, 512, 18944
+    rows = [width, shared_heads, shared_heads, width, mlp, mlp, mlp, 1, 1]
+    return [2 * width * count for count in rows * layers]
 
 
 def varying_bytes(seed: int) -> list[int]:
@@ -53,7 +55,7 @@ def waste(way: str, sizes: Iterable[int], kept: int | None) -> tuple[float, int]
 
 
 def child(way: str) -> list[str]:
-    layers, _ = waste(way, llama_7b_bytes(), None)
+    layers, _ = waste(way, layer_bytes(28), None)
     ratios, calls = zip(*(waste(way, varying_bytes(seed), 8) for seed in range(SEEDS)), strict=True)
     return [
         way,

@@ -39,6 +39,24 @@ MEMKIT_WIDE void extend(uint32_t* words, int blocks) {
   }
 }
 
+template <class Words>
+[[gnu::always_inline]] inline void temper_in_place(Words& y) {
+  y ^= y >> 11;
+  y ^= y << 7 & 0x9d2c5680;
+  y ^= y << 15 & 0xefc60000;
+  y ^= y >> 18;
+}
+
+MEMKIT_WIDE void temper(const uint32_t* words, uint32_t* out, size_t count) {
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    Lanes y = *(const Lanes*)(words + i);
+    temper_in_place(y);
+    *(Lanes*)(out + i) = y;
+  }
+  for (; i < count; ++i) temper_in_place(out[i] = words[i]);
+}
+
 // The exponents of P below its degree, from the closed form in Matsumoto and Nishimura's paper.
 const std::vector<int>& lower_terms() {
   static const std::vector<int> terms = [] {
@@ -123,8 +141,8 @@ MEMKIT_WIDE void sum_windows(const uint32_t* sequence, const std::vector<uint16_
   }
 }
 
-void advance(std::array<uint32_t, kWords>& words, uint64_t blocks) {
-  std::vector<uint32_t> sequence((kBlocksPerJump + 1) * kWords);
+void skip_blocks(std::array<uint32_t, kWords>& words, uint64_t blocks) {
+  std::array<uint32_t, (kBlocksPerJump + 1) * kWords> sequence;
   auto make_blocks = [&](int count) {
     std::ranges::copy(words, sequence.begin());
     extend(sequence.data(), count);
@@ -147,8 +165,17 @@ void advance(std::array<uint32_t, kWords>& words, uint64_t blocks) {
 
 void discard(State& state, uint64_t count) {
   uint64_t blocks = count > state.unread ? (count - state.unread + kWords - 1) / kWords : 0;
-  if (blocks) advance(state.words, blocks);
+  if (blocks) skip_blocks(state.words, blocks);
   state.unread += blocks * kWords - count;
+}
+
+void generate(State& state, uint32_t* out, size_t count) {
+  while (count > 0) {
+    if (state.unread == 0) skip_blocks(state.words, 1), state.unread = kWords;
+    const size_t taken = std::min<size_t>(count, state.unread);
+    temper(state.words.data() + kWords - state.unread, out, taken);
+    state.unread -= taken, out += taken, count -= taken;
+  }
 }
 
 }  // namespace memkit::mt19937

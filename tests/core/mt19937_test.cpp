@@ -14,22 +14,15 @@ static State seeded(uint32_t seed) {
   return state;
 }
 
-static uint32_t draw(State& state) {
-  memkit::mt19937::discard(state, 1);
-  uint32_t y = state.words[kWords - 1 - state.unread];
-  y ^= y >> 11;
-  y ^= y << 7 & 0x9d2c5680;
-  y ^= y << 15 & 0xefc60000;
-  return y ^ y >> 18;
-}
-
 int main() {
   State state = seeded(7);
   std::mt19937 oracle(7);
   for (uint64_t count : {0, 1, 622, 623, 624, 625, 19937, 1024 * 624, 1025 * 624, 1025 * 624 + 1, 5'000'011}) {
     memkit::mt19937::discard(state, count);
     oracle.discard(count);
-    for (int i = 0; i < 700; ++i) CHECK(draw(state) == oracle());
+    uint32_t drawn[701];
+    memkit::mt19937::generate(state, drawn, std::size(drawn));
+    for (uint32_t number : drawn) CHECK(number == oracle());
   }
 
   // Too far to draw, but one jump must equal two.

@@ -68,3 +68,11 @@ def test_a_cast_never_holds_its_source_whole():
             memkit.materialize(weight, dtype=torch.bfloat16)
         assert peak.bytes < 1.5 * weight.nbytes, peak.bytes
     """)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("fill", ["normal_", "uniform_"])
+def test_vector_draws_equal_torchs_over_most_possible_inputs(fill, dtype):
+    """A float is made from 24 random bits, so this many draws meet most of them."""
+    count = 1 << (26 if dtype == torch.float32 else 22)
+    assert_same(*both_ways(lambda: getattr(torch.empty(count, dtype=dtype), fill)(-0.011, 0.023)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -13,9 +14,12 @@ from torch.utils.data import get_worker_info
 from torch_memkit import _compat, _native
 
 
+@functools.cache
 def accelerator() -> torch.device | None:
     """The accelerator that this process may use. A DataLoader worker must never start one."""
-    return None if get_worker_info() is not None or _compat.cuda_was_lost_in_fork() else _installed_accelerator()
+    if get_worker_info() is not None or _compat.cuda_was_lost_in_fork() or not torch.accelerator.is_available():
+        return None
+    return torch.accelerator.current_accelerator()
 
 
 def can_pin() -> bool:
@@ -29,9 +33,10 @@ def can_pin() -> bool:
 
 def has_pool() -> bool:
     """Whether the accelerator is one that the pool can lock memory for. Warns as `can_pin` does."""
-    return can_pin() and _is_cuda()
+    return can_pin() and accelerator() == torch.device("cuda")
 
 
+@functools.cache
 def pool() -> ModuleType | None:
     """The extension, if its pool can serve. Otherwise pinning is torch's own, or not possible at all."""
     return _native.optional_extension() if has_pool() else None
@@ -56,15 +61,9 @@ def pinned_role(enabled: bool) -> Iterator[None]:
 
 
 @functools.cache
-def _installed_accelerator() -> torch.device | None:
-    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-
-
-@functools.cache
-def _is_cuda() -> bool:
-    return _installed_accelerator() == torch.device("cuda")
-
-
-@functools.cache
 def _warn_no_accelerator() -> None:
     warnings.warn("torch-memkit found no accelerator, so pinning returns ordinary memory.", stacklevel=4)
+
+
+os.register_at_fork(after_in_child=accelerator.cache_clear)
+os.register_at_fork(after_in_child=pool.cache_clear)

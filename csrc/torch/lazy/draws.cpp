@@ -7,6 +7,7 @@
 
 #include "core/mt19937.h"
 #include "torch/lazy/buffers.h"
+#include "torch/lazy/vector_draws.h"
 
 namespace memkit::lazy {
 namespace {
@@ -14,21 +15,25 @@ namespace {
 // Torch turns uniform numbers into normal ones in groups, and draws the last group again if it is not full.
 constexpr int64_t kGroup = 16;
 // Drawing this many takes about as long as starting a thread and jumping there.
-constexpr int64_t kElementsPerThread = 1 << 18;
+constexpr int64_t kElementsPerThread = 1 << 19;
 
 at::CPUGeneratorImpl& cpu(const at::Generator& generator) { return *generator.get<at::CPUGeneratorImpl>(); }
 
-void jump(const at::Generator& generator, uint64_t words) {
-  if (words == 0) return;
+template <class Change>
+void change_state(const at::Generator& generator, Change change) {
   auto engine = cpu(generator).engine();
   auto data = engine.data();
   mt19937::State state{data.state_, static_cast<uint32_t>(data.left_ - 1)};
-  mt19937::discard(state, words);
+  change(state);
   data.state_ = state.words;
   data.left_ = state.unread + 1;
   data.next_ = mt19937::kWords - state.unread;
   engine.set_data(data);
   cpu(generator).set_engine(engine);
+}
+
+void jump(const at::Generator& generator, uint64_t words) {
+  if (words > 0) change_state(generator, [&](auto& state) { mt19937::discard(state, words); });
 }
 
 bool same_state(const at::Generator& a, const at::Generator& b) {
@@ -52,6 +57,15 @@ at::Tensor fill_new(const Step& step, int64_t count, const at::Generator& genera
   return tensor;
 }
 
+bool is_normal(const Step& step) { return step.op.operator_name().name == "aten::normal_"; }
+
+void fill_with_vectors(const Step& step, const at::Tensor& target, const at::Generator& generator) {
+  Distribution distribution{is_normal(step), step.arguments[1].toDouble(), step.arguments[2].toDouble()};
+  change_state(generator, [&](auto& state) {
+    draw_with_vectors(distribution, state, step.target.dtype, target.mutable_data_ptr(), target.numel());
+  });
+}
+
 // Draws the part with one generator. A group that the part only touches goes through a scratch tensor.
 void draw_in_order(const Step& step, const c10::Storage& storage, int64_t first, int64_t last) {
   const int64_t count = step.target.numel(), last_group = count / kGroup * kGroup - kGroup;
@@ -61,7 +75,10 @@ void draw_in_order(const Step& step, const c10::Storage& storage, int64_t first,
   jump(generator, at * step.draw->words_per_element);
   while (at < last) {
     int64_t end = group_start(last);
-    if (at >= first && end > at) {
+    if (at >= first && end > at && at < last_group && step.draw->with_vectors) {
+      end = std::min(end, last_group);
+      fill_with_vectors(step, step.target.elements(at, end).over(storage), generator);
+    } else if (at >= first && end > at) {
       fill(step, step.target.elements(at, end).over(storage), generator);
     } else {
       end = at == last_group ? count : at + kGroup;
@@ -73,54 +90,60 @@ void draw_in_order(const Step& step, const c10::Storage& storage, int64_t first,
   }
 }
 
-struct DrawCount {
+struct DrawRule {
   int words_per_element, extra_words;
+  bool with_vectors;
 };
 
-// Draw counts vary with the dtype, the size and the torch version, so they are measured and then put to the test:
-// on a size that torch would split between threads, a jump and a drawing in parts must both equal the real thing.
-std::optional<DrawCount> measure(const Step& step, int64_t remainder) {
+// Whether a jump, and a drawing in parts, both equal the real thing, on a size that torch would split between threads.
+bool holds(DrawRule rule, Step step, std::pair<double, double> parameters, int64_t remainder) {
+  const int64_t count = (1 << 16) + remainder;
   auto start = at::detail::createCPUGenerator(1);
   cpu(start).set_next_float_normal_sample(0.25f);
   cpu(start).set_next_double_normal_sample(0.5);
-  auto words_for = [&](int64_t count) -> int {
-    auto generator = start.clone();
+  step.arguments[1] = parameters.first;
+  step.arguments[2] = parameters.second;
+  step.target = Geometry::contiguous({count}, step.target.dtype);
+  step.draw = Draw{step.draw->argument, start, rule.words_per_element, rule.with_vectors};
+
+  auto drawn = start.clone(), jumped = start.clone();
+  auto whole = fill_new(step, count, drawn);
+  jump(jumped, count * rule.words_per_element + rule.extra_words);
+  auto parts = allocate(whole.nbytes(), c10::kCPU);
+  draw_in_order(step, parts, 0, count / 3);
+  draw_in_order(step, parts, count / 3, count - 1);
+  draw_in_order(step, parts, count - 1, count);
+  return same_state(drawn, jumped) && std::memcmp(parts.data(), whole.const_data_ptr(), whole.nbytes()) == 0;
+}
+
+// Draw counts vary with the dtype, the size and the torch version, so they are measured and then put to the test.
+// The parameters are our own, because the user's may hide a difference, as a deviation of zero would.
+std::optional<DrawRule> measure(const Step& step, int remainder) {
+  auto words_for = [&](int count) -> int {
+    auto generator = at::detail::createCPUGenerator(1);
     fill_new(step, count, generator);
     return cpu(generator).engine().data().next_;
   };
-  int per_element = words_for(2 * kGroup) / (2 * kGroup);
-  DrawCount guess{per_element, words_for(2 * kGroup + remainder) - per_element * int(2 * kGroup + remainder)};
-  if (guess.words_per_element == 0 || guess.extra_words < 0) return std::nullopt;
-
-  const int64_t count = (1 << 16) + remainder;
-  auto drawn = start.clone(), jumped = start.clone();
-  auto whole = fill_new(step, count, drawn);
-  jump(jumped, count * guess.words_per_element + guess.extra_words);
-  Step trial = step;
-  trial.target = Geometry::of(whole);
-  trial.draw = Draw{step.draw->argument, start, guess.words_per_element};
-  auto parts = allocate(whole.nbytes(), c10::kCPU);
-  draw_in_order(trial, parts, 0, count / 3);
-  draw_in_order(trial, parts, count / 3, count - 1);
-  draw_in_order(trial, parts, count - 1, count);
-  bool holds = same_state(drawn, jumped) && std::memcmp(parts.data(), whole.const_data_ptr(), whole.nbytes()) == 0;
-  return holds ? std::optional(guess) : std::nullopt;
+  const int per_element = words_for(2 * kGroup) / (2 * kGroup), ragged = 2 * kGroup + remainder;
+  DrawRule rule{per_element, words_for(ragged) - per_element * ragged, can_draw_with_vectors(step.target.dtype)};
+  if (rule.words_per_element == 0 || rule.extra_words < 0) return std::nullopt;
+  // With the last pair, rounding often reaches the upper bound of a uniform distribution.
+  const std::pair<double, double> parameters[] = {{-0.3, 1.7}, {0, 1}, {1000.01, 1000.02}};
+  if (rule.with_vectors &&
+      std::ranges::all_of(parameters, [&](auto pair) { return holds(rule, step, pair, remainder); }))
+    return rule;
+  rule.with_vectors = false;
+  return holds(rule, step, parameters[0], remainder) ? std::optional(rule) : std::nullopt;
 }
 
-std::optional<DrawCount> draw_count(const Step& step) {
+std::optional<DrawRule> draw_rule(const Step& step) {
   if (!step.target.is_contiguous() || step.target.numel() < kGroup || !c10::isFloatingType(step.target.dtype))
     return std::nullopt;
-  using Key = std::tuple<std::string, c10::ScalarType, int64_t>;
-  static auto& measured = *new std::map<Key, std::optional<DrawCount>>;  // Under the recipe lock.
-  Key key{step.op.operator_name().name, step.target.dtype, step.target.numel() % kGroup};
+  using Key = std::tuple<bool, c10::ScalarType, int>;
+  static auto& measured = *new std::map<Key, std::optional<DrawRule>>;  // Under the recipe lock.
+  Key key{is_normal(step), step.target.dtype, step.target.numel() % kGroup};
   auto found = measured.find(key);
-  if (found != measured.end()) return found->second;
-  // With the default parameters: the user's may hide a difference, as a deviation of zero would.
-  Step standard = step;
-  const auto& schema = step.op.schema().arguments();
-  for (size_t i = 0; i < schema.size(); ++i)
-    if (schema[i].default_value()) standard.arguments[i] = *schema[i].default_value();
-  return measured[key] = measure(standard, std::get<2>(key));
+  return found != measured.end() ? found->second : measured[key] = measure(step, std::get<2>(key));
 }
 
 }  // namespace
@@ -133,15 +156,16 @@ std::optional<at::Generator> cpu_generator(const c10::IValue& argument) {
 }
 
 void skip_draw(Step& step, at::Generator generator, bool may_jump) {
-  auto count = may_jump ? draw_count(step) : std::nullopt;
+  auto rule = may_jump ? draw_rule(step) : std::nullopt;
   std::lock_guard lock(generator.mutex());
   step.draw->generator = generator.clone();
   auto after = generator.clone();
-  if (count) {
+  if (rule) {
     fill_new(step, 1, after);  // Bad parameters must raise now.
-    step.draw->words_per_element = count->words_per_element;
+    step.draw->words_per_element = rule->words_per_element;
+    step.draw->with_vectors = rule->with_vectors;
     step.sliceable = true;
-    jump(generator, step.target.numel() * count->words_per_element + count->extra_words);
+    jump(generator, step.target.numel() * rule->words_per_element + rule->extra_words);
     return;
   }
   fill(step, step.target.over(reserve(step.target.footprint().end, {})), after);

@@ -75,6 +75,7 @@ struct Draw {
   size_t argument;
   at::Generator generator;    // A private copy, from just before the operator.
   int words_per_element = 0;  // Zero where the operator can only be drawn whole.
+  bool with_vectors = false;
 };
 
 // One recorded operator.
