@@ -55,7 +55,7 @@ def waste(way: str, sizes: Iterable[int], kept: int | None) -> tuple[float, int]
 
 
 def child(way: str) -> list[str]:
-    layers, _ = waste(way, layer_bytes(28), None)
+    layers, _ = waste(way, layer_bytes(8), None)
     ratios, calls = zip(*(waste(way, varying_bytes(seed), 8) for seed in range(SEEDS)), strict=True)
     return [
         way,

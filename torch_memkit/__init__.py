@@ -1,7 +1,7 @@
 """Tensor memory utilities for PyTorch, with results that are bit-identical to plain PyTorch."""
 
 from torch_memkit import pinned
-from torch_memkit.data import collate
+from torch_memkit.data import DataLoader, collate, prefetch
 from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
 from torch_memkit.pinned._tensors import empty, pin, pin_, unpin_
 from torch_memkit.streams import (
@@ -15,6 +15,7 @@ from torch_memkit.streams import (
 )
 
 __all__ = [
+    "DataLoader",
     "allocation_stream",
     "collate",
     "empty",
@@ -26,6 +27,7 @@ __all__ = [
     "pin_",
     "pinned",
     "pinned_alloc",
+    "prefetch",
     "record_stream",
     "stream_role",
     "stream_safe",

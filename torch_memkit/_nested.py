@@ -35,6 +35,12 @@ def dense_tensors(obj: Any) -> Iterator[torch.Tensor]:
             yield from _compat.sparse_parts(leaf) or [leaf]
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a shape, strides and one storage are all there is to `tensor`."""
+    special = tensor.is_nested or tensor.is_quantized or _compat.inner_tensors(tensor) is not None
+    return tensor.layout == torch.strided and not special
+
+
 def module_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
     """Parameters, their gradients, buffers, and tensors kept as plain attributes."""
     gradients = (parameter.grad for parameter in module.parameters() if parameter.is_leaf)

@@ -94,7 +94,7 @@ void BlockPool::free(const void* address) noexcept {
   // The CPU writes this block next, so its copies must have finished: a stream wait is not enough.
   const auto streams = std::move(block.streams);
   block.fences_ahead = streams.size();
-  stats_.waiting_bytes += block.size;
+  if (!block.owner) stats_.waiting_bytes += block.size;
   for (StreamId stream : streams) {
     lock.unlock();
     auto fence = fences_.place(stream);
@@ -102,6 +102,12 @@ void BlockPool::free(const void* address) noexcept {
     // With no fence, the block is never known to be safe, and so never reused.
     if (fence) waits_[stream].push_back({std::move(fence), found});
   }
+}
+
+void BlockPool::adopt(void* address, size_t size, std::shared_ptr<void> owner) {
+  Lock lock(mutex_);
+  blocks_[static_cast<char*>(address)] = {
+      .slab = nullptr, .size = size, .is_free = false, .holds = 1, .owner = std::move(owner)};
 }
 
 bool BlockPool::hold(const void* address) {
@@ -125,6 +131,11 @@ bool BlockPool::reserve(size_t size) {
   Lock lock(mutex_);
   collect_passed();
   return size == 0 || best_fit(size) != blocks_.end() || grow(lock, size, round_up(size, kPage)) != blocks_.end();
+}
+
+void BlockPool::collect() {
+  Lock lock(mutex_);
+  collect_passed();
 }
 
 void BlockPool::empty_cache() {
@@ -151,8 +162,9 @@ void BlockPool::check_invariants() {
   };
   size_t free_blocks = 0;
   int64_t used_bytes = 0;
-  auto block = blocks_.begin();
+  size_t in_slabs = 0;
   for (auto [slab, size] : slabs_) {
+    auto block = blocks_.find(slab);
     bool after_free = false;
     for (char* next = slab; next != slab + size; next += (block++)->second.size) {
       require(block != blocks_.end() && block->first == next && block->second.slab == slab, "blocks tile their slab");
@@ -160,11 +172,13 @@ void BlockPool::check_invariants() {
       require(is_free == free_.contains({block->second.size, next}), "free blocks are listed");
       require(!(is_free && after_free), "free neighbours are merged");
       after_free = is_free;
+      ++in_slabs;
       free_blocks += is_free;
       used_bytes += is_free ? 0 : block->second.size;
     }
   }
-  require(block == blocks_.end() && free_blocks == free_.size(), "nothing lies outside the slabs");
+  const size_t adopted = std::ranges::count_if(blocks_, [](const auto& entry) { return !entry.second.slab; });
+  require(in_slabs + adopted == blocks_.size() && free_blocks == free_.size(), "nothing lies outside the slabs");
   require(used_bytes == stats_.block_bytes.current, "the statistics match");
 }
 
@@ -244,7 +258,7 @@ void BlockPool::collect_passed() {
     for (; !queue.empty() && queue.front().fence->passed(); queue.pop_front()) {
       auto block = queue.front().block;
       if (--block->second.fences_ahead > 0) continue;
-      stats_.waiting_bytes -= block->second.size;
+      if (!block->second.owner) stats_.waiting_bytes -= block->second.size;
       make_free(block);
     }
     stream = queue.empty() ? waits_.erase(stream) : std::next(stream);
@@ -253,6 +267,7 @@ void BlockPool::collect_passed() {
 
 // Blocks never merge across slabs, even adjacent ones: a copy may not span two registered ranges.
 void BlockPool::make_free(Blocks::iterator block) {
+  if (block->second.owner) return void(blocks_.erase(block));
   stats_.blocks.add(-1);
   stats_.block_bytes.add(-block->second.size);
   block->second.is_free = true;

@@ -76,12 +76,18 @@ class BlockPool {
   // Drops one hold on the block around `address`. After the last, the block waits for every stream that used it.
   void free(const void* address) noexcept;
 
+  // Treats someone else's memory as a block with one hold. Once it could be reused, `owner` is dropped instead, with
+  // the pool's lock held. The statistics and the limit leave it out.
+  void adopt(void* address, size_t size, std::shared_ptr<void> owner);
+
   // These return false if `address` is in no block that is handed out.
   bool hold(const void* address);
   bool record_use(const void* address, StreamId stream);
 
   // Makes sure that `size` bytes are free in one piece. False if the source refuses.
   bool reserve(size_t size);
+  // Frees the blocks whose fences have passed, as allocating does by itself.
+  void collect();
   void empty_cache();
   void set_limit(size_t limit);
   PoolStats stats();
@@ -98,6 +104,7 @@ class BlockPool {
     int holds = 0;
     int fences_ahead = 0;
     std::vector<StreamId> streams{};
+    std::shared_ptr<void> owner{};  // Only if it is adopted.
   };
   using Blocks = std::map<char*, Block>;
 

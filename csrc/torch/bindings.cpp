@@ -1,8 +1,11 @@
 // The Python module. Nothing here decides anything.
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Stream.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "torch/data/reader.h"
+#include "torch/data/writer.h"
 #include "torch/lazy/evaluate.h"
 #include "torch/lazy/tensor.h"
 #include "torch/modes.h"
@@ -71,7 +74,15 @@ void bind_pinned(py::module_& module) {
     if (!result) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);
   });
-  module.def("stack_pinned", &pinned::stack, WithoutGil());
+  module.def("stack_pinned", [](const py::sequence& samples) -> std::optional<at::Tensor> {
+    std::vector<at::Tensor> tensors;
+    for (py::object sample : samples) {
+      if (Py_TYPE(sample.ptr()) != reinterpret_cast<PyTypeObject*>(THPVariableClass)) return std::nullopt;
+      tensors.push_back(THPVariable_Unpack(sample.ptr()));
+    }
+    py::gil_scoped_release without_gil;
+    return pinned::stack(tensors);
+  });
   module.def("serve_torch", &pinned::serve_torch);
   module.def("pool_stats", [] { return describe(pinned::managed_pool().stats()); });
   module.def("empty_pool_cache", [] { pinned::managed_pool().empty_cache(); }, WithoutGil());
@@ -110,9 +121,8 @@ void bind_streams(py::module_& module) {
       return segments;
     });
   });
-  using Block = std::optional<streams::StreamSafe>;
   struct Handle {
-    Block block;
+    std::optional<streams::StreamSafe> block;
   };
   py::class_<Handle>(module, "StreamSafe", py::module_local())
       .def(py::init([](std::optional<size_t> max_pending) {
@@ -121,6 +131,17 @@ void bind_streams(py::module_& module) {
         return handle;
       }))
       .def("close", [](Handle& handle) { handle.block.reset(); });
+}
+
+void bind_data(py::module_& module) {
+  py::class_<data::Writer, std::unique_ptr<data::Writer, py::nodelete>>(module, "ArenaWriter", py::module_local())
+      .def(py::init<int, int>())
+      .def("empty", &data::Writer::empty)
+      .def("send", &data::Writer::send);
+  py::class_<data::Reader>(module, "ArenaReader", py::module_local())
+      .def(py::init<int, bool>())
+      .def_property_readonly("descriptor", &data::Reader::descriptor)
+      .def("receive", &data::Reader::receive, WithoutGil());
 }
 
 }  // namespace
@@ -133,4 +154,5 @@ PYBIND11_MODULE(_C, module) {
   memkit::bind_lazy(module);
   memkit::bind_pinned(module);
   memkit::bind_streams(module);
+  memkit::bind_data(module);
 }

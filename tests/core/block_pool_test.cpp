@@ -3,6 +3,7 @@
 #include "core/block_pool.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <functional>
@@ -144,6 +145,18 @@ static void a_stuck_stream_holds_only_its_own(BlockPool& pool, Streams& streams)
   CHECK(take(pool, 512) == blocks[1]);
 }
 
+static void lets_go_of_adopted_memory_once_its_copies_finish(BlockPool& pool, Streams& streams) {
+  auto memory = std::make_shared<std::array<char, 100>>();
+  pool.adopt(memory.get(), 100, memory);
+  CHECK(pool.record_use(&memory->back(), {0, 0}));
+  streams.push(0);
+  pool.free(memory.get());
+  pool.check_invariants();
+  CHECK(pool.stats().block_bytes.current == 0 && memory.use_count() == 2);
+  streams.run(0);
+  CHECK(pool.stats().waiting_bytes == 0 && memory.use_count() == 1);
+}
+
 static void keeps_to_its_limit(BlockPool& pool, Streams&) {
   CHECK(pool.reserve(8 * kMiB) && pool.reserve(8 * kMiB) && locked(pool) == 8 * kMiB);
   pool.set_limit(10 * kMiB);
@@ -227,10 +240,10 @@ int main(int argc, char**) {
   Driver driver;
   LockedMemory page_locked(mapped, driver);
   for (MemorySource* memory : std::initializer_list<MemorySource*>{&heap, &adjacent, &mapped, &page_locked}) {
-    for (auto test :
-         {takes_the_best_fit_and_merges_neighbours, never_merges_across_slabs, a_repeated_size_wastes_one_slab_at_most,
-          waits_for_every_stream_and_every_hold, a_stuck_stream_holds_only_its_own, keeps_to_its_limit,
-          survives_threads_that_pass_blocks_around}) {
+    for (auto test : {takes_the_best_fit_and_merges_neighbours, never_merges_across_slabs,
+                      a_repeated_size_wastes_one_slab_at_most, waits_for_every_stream_and_every_hold,
+                      a_stuck_stream_holds_only_its_own, lets_go_of_adopted_memory_once_its_copies_finish,
+                      keeps_to_its_limit, survives_threads_that_pass_blocks_around}) {
       Streams streams;
       BlockPool pool(*memory, streams);
       test(pool, streams);

@@ -31,8 +31,8 @@ def stats() -> dict[str, int]:
 def empty_cache() -> None:
     """Unlock and give back the memory that no tensor or unfinished copy uses. This may wait for the device."""
     if _role.accelerator() is not None and (native := _native.loaded_extension()):
-        native.unlock_dropped()
         native.empty_pool_cache()
+        native.unlock_dropped()
 
 
 def set_limit(size: Size | None) -> None:

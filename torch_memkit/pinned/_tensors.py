@@ -102,7 +102,7 @@ def _pin_itself(item: Any) -> Any:
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     if (inner := _compat.inner_tensors(tensor)) is not None:
         return _compat.rewrap(tensor, {name: pin_tensor(part) for name, part in inner.items()})
-    plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    plain = _nested.is_plain(tensor)
     # Torch refuses to copy into a broadcast dimension, so one slice of it is copied.
     if plain and any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
         one_slice = tuple(slice(None if stride else 1) for stride in tensor.stride())

@@ -1,10 +1,12 @@
 """Copies between host and device, on the copy streams."""
 
-from typing import TypeVar
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
 
-from torch_memkit import _compat, _nested
+from torch_memkit import _nested
 from torch_memkit.pinned import _role
 from torch_memkit.streams._lifetimes import record_stream
 from torch_memkit.streams._roles import Device, accelerator_device, current_stream, role_stream, use_stream
@@ -21,23 +23,40 @@ def to_device(obj: T, device: Device, *, non_blocking: bool = False) -> T:
     unfinished: set[torch.Stream] = set()
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not plain or _compat.inner_tensors(tensor) is not None:
-            return tensor.to(target)
-        if tensor.is_cpu and accelerator_device(target) is not None:
+        if can_upload(tensor, target):
             if tensor.is_pinned():
                 unfinished.add(role_stream("h2d", target))
             return _upload(tensor, target)
-        if target.type == "cpu" and accelerator_device(tensor.device) is not None:
+        if target.type == "cpu" and _nested.is_plain(tensor) and accelerator_device(tensor.device) is not None:
             unfinished.add(role_stream("d2h", tensor.device))
             return _download(tensor)
         return tensor.to(target)
 
-    moved = _nested.map_tensors(move, obj)
+    moved = _nested.map_tensors(move, obj, other=functools.partial(move_itself, target))
     if not non_blocking:
         for stream in unfinished:
             stream.synchronize()
     return moved
+
+
+def can_upload(tensor: torch.Tensor, device: torch.device) -> bool:
+    return tensor.is_cpu and _nested.is_plain(tensor) and accelerator_device(device) is not None
+
+
+def move_itself(device: torch.device, item: Any) -> Any:
+    """An object with its own `to` knows best what to move: a PackedSequence keeps its sizes on the host."""
+    if isinstance(item, Mapping | type) or not callable(getattr(item, "to", None)):
+        return NotImplemented
+    return item.to(device)
+
+
+def start_upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Queue the copy on the h2d stream, which owns the result. Nothing waits for it yet."""
+    if not tensor.is_pinned():
+        # With the strides that the result will have, so that a slice does not pin its gaps.
+        tensor = _pinned_like(tensor).copy_(tensor)
+    with use_stream(role_stream("h2d", device)):
+        return tensor.to(device, non_blocking=True)
 
 
 def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -46,11 +65,7 @@ def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         # A download may still be writing it.
         h2d.wait_stream(user)
         h2d.wait_stream(role_stream("d2h", device))
-    else:
-        # With the strides that the result will have, so that a slice does not pin its gaps.
-        tensor = _pinned_like(tensor).copy_(tensor)
-    with use_stream(h2d):
-        moved = tensor.to(device, non_blocking=True)
+    moved = start_upload(tensor, device)
     user.wait_stream(h2d)
     # The memory belongs to h2d, whose next upload would otherwise take it while the user's stream still reads it.
     record_stream(moved, user)

@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
+#include <c10/util/strides.h>
 
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/draws.h"

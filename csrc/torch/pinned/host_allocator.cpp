@@ -2,6 +2,7 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <pthread.h>
 
 #include "torch/compat.h"
 #include "torch/modes.h"
@@ -14,8 +15,11 @@ namespace {
 // `item()` on a device tensor pins its one element, and must work even when the pool is full.
 constexpr size_t kLargestScalar = 16;
 
+BlockPool* new_pool() { return new BlockPool(*new LockedMemory(*new MappedMemory, page_lock()), event_fences()); }
+
+// A forked child starts afresh. The blocks that it inherits are the parent's, so freeing them there does nothing.
 BlockPool& pool() {
-  static auto* instance = new BlockPool(*new LockedMemory(*new MappedMemory, page_lock()), event_fences());
+  static BlockPool* instance = (pthread_atfork(nullptr, nullptr, [] { instance = new_pool(); }), new_pool());
   return *instance;
 }
 
@@ -91,7 +95,6 @@ Captures& captures = *new Captures;
 std::atomic<bool> serving_torch = false;
 
 void free_block(void* address) {
-  if (in_forked_child()) return;  // The block is the parent's, and so are the events.
   if (captures.underway()) return captures.postpone_free(address);
   pool().free(address);
 }
@@ -195,6 +198,13 @@ c10::Allocator* role_allocator() {
 void serve_torch(bool enabled) {
   if (enabled) wrapper();
   serving_torch = enabled;
+}
+
+c10::DataPtr lend_through_pool(void* address, size_t size, std::shared_ptr<void> owner) {
+  pool().adopt(address, size, std::move(owner));
+  // Nothing else may call the pool while a loader runs, and its workers wait for the blocks that have been copied.
+  if (!captures.underway()) captures.catch_up(), pool().collect();
+  return {address, address, &free_block, c10::kCPU};
 }
 
 std::shared_lock<std::shared_mutex> outside_capture() {

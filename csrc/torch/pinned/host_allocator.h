@@ -19,6 +19,10 @@ c10::Allocator* role_allocator();
 // Whether torch's own pinned allocations come from the pool outside that role too.
 void serve_torch(bool enabled);
 
+// Wraps memory from elsewhere so that `owner` is dropped only once its storage is gone and its copies have finished.
+// Works without CUDA too.
+c10::DataPtr lend_through_pool(void* address, size_t size, std::shared_ptr<void> owner);
+
 // Most driver calls would break a graph capture. While the result owns its lock, none is underway and none can begin.
 std::shared_lock<std::shared_mutex> outside_capture();
 
