@@ -77,12 +77,13 @@ def compare(name: str, dataset: Dataset[Any], workers: int) -> tuple[object, ...
 def main() -> None:
     print(f"Device: {torch.cuda.get_device_name()}")
     images, records = Repeated(lambda _: torch.randn(3, 224, 224), 30), Repeated(record, 200)
-    rows = [compare("3×224×224 images", images, 2), compare("Dicts of 20 small tensors", records, 2)]
-    with tempfile.TemporaryDirectory() as folder:
-        rows.append(compare("JPEG files", jpeg_folder(Path(folder)), 2))
-    rows += [compare("3×224×224 images", images, 0), compare("Dicts of 20 small tensors", records, 0)]
+    # These first: torch's pin thread leaves the process with one thread.
+    rows = [compare("3×224×224 images", images, 0), compare("Dicts of 20 small tensors", records, 0)]
     rows.append(compare("Tensors of 4 elements", Repeated(lambda _: torch.randn(4), 3000), 0))
     rows.append(compare("Integers", Repeated(int, 3000), 0))
+    rows += [compare("3×224×224 images", images, 2), compare("Dicts of 20 small tensors", records, 2)]
+    with tempfile.TemporaryDirectory() as folder:
+        rows.append(compare("JPEG files", jpeg_folder(Path(folder)), 2))
     header = ("Samples", "Workers", "Torch CPU ms", "Memkit CPU ms", "Less CPU", "Torch batches/s", "Memkit batches/s")
     print_table("A pinned batch of 64", header, rows)
 

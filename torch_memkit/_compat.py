@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
 from torch.utils.data._utils.collate import collate as collate_with
 from torch.utils.data._utils.collate import (
+    collate_float_fn,
+    collate_int_fn,
     collate_numpy_array_fn,
     collate_str_fn,
     collate_tensor_fn,
@@ -24,6 +26,7 @@ __all__ = ["collate_tensor_fn", "collate_with", "default_collate_fn_map", "pin_b
 
 _Batch = TypeVar("_Batch")
 
+number_collators: dict[Any, torch.dtype | None] = {collate_int_fn: None, collate_float_fn: torch.float64}
 # The one for arrays hands them on to the one for tensors.
 collators_that_make_no_tensor = (collate_numpy_array_fn, collate_str_fn)
 

@@ -1,4 +1,8 @@
 // The Python module. Nothing here decides anything.
+#include <ATen/EmptyTensor.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Stream.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -61,19 +65,45 @@ py::dict describe(const PoolStats& stats) {
   return result;
 }
 
+// The pinned role for one call that asks torch for pinned memory itself, and so needs no operator intercepted.
+py::object call_in_role(py::handle function, py::handle args, py::handle kwargs) {
+  auto* outer = std::exchange(current_modes.host_allocator, pinned::role_allocator());
+  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
+  current_modes.host_allocator = outer;
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// A shape and a dtype need none of torch's argument parsing, which costs more than the pool does. None otherwise.
+std::optional<at::Tensor> empty_pinned(py::handle size, py::handle options) {
+  PyObject* dtype = PyDict_GetItemString(options.ptr(), "dtype");
+  if (PyDict_Size(options.ptr()) != (dtype ? 1 : 0) || (dtype && !THPDtype_Check(dtype)) ||
+      PyTuple_GET_SIZE(size.ptr()) == 0 || at::impl::torch_function_mode_enabled() ||
+      c10::impl::dispatch_mode_enabled())
+    return std::nullopt;
+  if (PyTuple_GET_SIZE(size.ptr()) == 1 && PyTuple_Check(PyTuple_GET_ITEM(size.ptr(), 0)))
+    size = PyTuple_GET_ITEM(size.ptr(), 0);
+  c10::DimVector sizes;
+  for (py::handle extent : py::reinterpret_borrow<py::tuple>(size)) {
+    int overflow = 0;
+    if (!PyLong_CheckExact(extent.ptr())) return std::nullopt;
+    sizes.push_back(PyLong_AsLongLongAndOverflow(extent.ptr(), &overflow));
+    if (sizes.back() < 0) return std::nullopt;
+  }
+  auto type = dtype ? reinterpret_cast<THPDtype*>(dtype)->scalar_type : c10::get_default_dtype_as_scalartype();
+  if (c10::isQIntType(type) || at::globalContext().deterministicAlgorithms()) return std::nullopt;
+  py::gil_scoped_release without_gil;
+  return at::detail::empty_generic(sizes, pinned::role_allocator(), c10::DispatchKeySet(c10::DispatchKey::CPU), type,
+                                   std::nullopt);
+}
+
 void bind_pinned(py::module_& module) {
   module.def("exchange_pinned", [](bool enabled) {
     install_kernels();
     return exchange_modes({current_modes.lazy, enabled ? pinned::role_allocator() : nullptr}).host_allocator != nullptr;
   });
-  // The same role for one call that asks torch for pinned memory itself, and so needs no operator intercepted.
-  module.def("call_in_role", [](py::handle function, py::handle args, py::handle kwargs) {
-    auto* outer = std::exchange(current_modes.host_allocator, pinned::role_allocator());
-    PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
-    current_modes.host_allocator = outer;
-    if (!result) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
-  });
+  module.def("call_in_role", &call_in_role);
+  module.def("empty_pinned", &empty_pinned);
   module.def("stack_pinned", [](const py::sequence& samples) -> std::optional<at::Tensor> {
     std::vector<at::Tensor> tensors;
     for (py::object sample : samples) {

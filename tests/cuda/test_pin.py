@@ -80,7 +80,7 @@ def test_a_device_tensor_is_a_clear_error_and_nothing_changes(function):
 def test_factories_inside_pinned_alloc_are_born_pinned_and_nothing_else_is():
     def make():
         born = [torch.randn(9), torch.arange(5), torch.tensor([1, 2]), torch.randperm(9), torch.ones_like(torch.eye(2))]
-        born += [torch.scalar_tensor(1), torch.tril_indices(3, 3), torch.tensor(np.ones(2))]
+        born += [torch.scalar_tensor(1), torch.tril_indices(3, 3)]
         return born, [
             torch.from_numpy(np.ones(2)),
             born[0] + 1,

@@ -126,7 +126,9 @@ def test_a_forked_child_keeps_seeing_its_batch_and_then_lets_it_go():
     batches = iter(memkit.DataLoader(Samples(datasets.numbered, 200), num_workers=1))
     batch, go = next(batches), multiprocessing.Event()
     address = batch.data_ptr()
-    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(bool(go.wait(60) and batch.numpy().any())))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(bool(go.wait(60) and batch.numpy().any()))
+    )
     child.start()
     batch = None
     assert address not in [next(batches).data_ptr() for _ in range(50)]

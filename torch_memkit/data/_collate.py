@@ -9,6 +9,8 @@ import torch
 from torch_memkit import _compat
 from torch_memkit.pinned import _role
 
+_HOST = torch.device("cpu")
+
 
 def collate(batch: Sequence[Any]) -> Any:
     """What `default_collate` returns, with each tensor written once, into pinned memory.
@@ -41,6 +43,8 @@ def _pinning_table(entries: tuple[tuple[Any, Callable[..., Any]], ...]) -> dict[
     for kind, plain in entries:
         if plain is _compat.collate_tensor_fn:
             table[kind] = _stack_pinned
+        elif plain in _compat.number_collators:
+            table[kind] = functools.partial(_numbers_pinned, _compat.number_collators[plain])
         elif plain in _compat.collators_that_make_no_tensor:
             table[kind] = plain
         else:
@@ -52,6 +56,10 @@ def _stack_pinned(samples: Sequence[Any], **context: Any) -> Any:
     native = _role.pool()
     stacked = native.stack_pinned(samples) if native else None
     return _collate_then_pin(_compat.collate_tensor_fn, samples, **context) if stacked is None else stacked
+
+
+def _numbers_pinned(dtype: torch.dtype | None, samples: Sequence[Any], **context: Any) -> Any:
+    return _role.call_in_role(torch.tensor, (samples,), {"dtype": dtype, "device": _HOST, "pin_memory": True})
 
 
 def _collate_then_pin(plain: Callable[..., Any], samples: Sequence[Any], **context: Any) -> Any:

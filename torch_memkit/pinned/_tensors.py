@@ -12,13 +12,11 @@ T = TypeVar("T")
 
 def empty(*size: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
     """`torch.empty`, from the pinned pool if `pin_memory` is set."""
-    tensor: torch.Tensor
-    if pin_memory and (native := _role.pool()):
-        options["pin_memory"] = True
-        tensor = native.call_in_role(torch.empty, size, options)
-    else:
-        tensor = torch.empty(*size, pin_memory=pin_memory and _role.can_pin(), **options)
-    return tensor
+    native = _role.pool() if pin_memory else None
+    if native is None:
+        return torch.empty(*size, pin_memory=pin_memory and _role.can_pin(), **options)
+    quick: torch.Tensor | None = native.empty_pinned(size, options)
+    return native.call_in_role(torch.empty, size, {**options, "pin_memory": True}) if quick is None else quick
 
 
 def pin(obj: T) -> T:
