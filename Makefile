@@ -34,8 +34,11 @@ format: $(VENV)/ready
 	$(VENV)/bin/clang-format -i $(CPP)
 
 bench: $(VENV)/ready
+	$(RUN) -m pip install -q -e '.[bench]'
 	$(RUN) -m benchmarks.lazy
 	$(RUN) -m tests.cuda_emulator -m benchmarks.pinned
+	$(RUN) -m tests.cuda_emulator -m benchmarks.loader
+	$(RUN) -m benchmarks.weights
 	$(RUN) -m benchmarks.transfer
 
 $(VENV)/ready: pyproject.toml

@@ -13,6 +13,7 @@ from torch_memkit.streams import (
     stream_safe,
     to_device,
 )
+from torch_memkit.weights import lazy_load, offload_weights
 
 __all__ = [
     "DataLoader",
@@ -22,7 +23,9 @@ __all__ = [
     "free",
     "is_lazy",
     "lazy_alloc",
+    "lazy_load",
     "materialize",
+    "offload_weights",
     "pin",
     "pin_",
     "pinned",

@@ -66,6 +66,21 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return []
 
 
+def can_swap_impl(tensor: Any) -> bool:
+    """Whether only its Python object refers to the tensor. A live autograd graph does too."""
+    return bool(tensor._use_count() == 1)
+
+
+def swap_impl(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchange the tensors inside two Python objects, which keep their class, attributes and weak references."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def offset_in_checkpoint(meta_tensor: torch.Tensor) -> int | None:
+    """Where its storage lies in the file, for a tensor that `torch.load` has put on the meta device."""
+    return getattr(meta_tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
 def with_settings(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     """A copy of `loader` with other settings, to build one of torch's iterators from."""
     changed = copy.copy(loader)

@@ -1,4 +1,4 @@
-// The Python module. Nothing here decides anything.
+// The Python module.
 #include <ATen/EmptyTensor.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "torch/compat.h"
 #include "torch/data/reader.h"
 #include "torch/data/writer.h"
 #include "torch/lazy/evaluate.h"
@@ -18,6 +19,7 @@
 #include "torch/pinned/stack.h"
 #include "torch/streams/segments.h"
 #include "torch/streams/stream_gc.h"
+#include "torch/weights/offloader.h"
 
 namespace memkit {
 namespace {
@@ -174,6 +176,36 @@ void bind_data(py::module_& module) {
       .def("receive", &data::Reader::receive, WithoutGil());
 }
 
+void bind_weights(py::module_& module) {
+  py::class_<StableFile, std::shared_ptr<StableFile>>(module, "StableFile", py::module_local())
+      .def_static("watch", &StableFile::watch)
+      .def_static("scratch", &StableFile::scratch);
+  module.def("tensor_in_file",
+             [](std::shared_ptr<StableFile> file, int64_t offset, size_t nbytes, const at::Tensor& like) {
+               return weights::tensor_in_file(std::move(file), offset, nbytes, Geometry::of(like));
+             });
+  module.def("can_be_lazy", [](const at::Tensor& tensor) { return lazy::can_be_lazy(tensor); });
+  module.def("guarded_twin", &lazy::guarded_twin);
+  module.def("is_offloaded", [](const at::Tensor& tensor) {
+    auto* storage = lazy::LazyStorage::of(tensor);
+    return storage && storage->manager();
+  });
+  // The storage's identity, size and whether it has other tensors, without touching it.
+  module.def("storage_facts", [](const at::Tensor& tensor) {
+    const auto& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+    return std::tuple(reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl()), storage.nbytes(),
+                      compat::has_other_owners(storage));
+  });
+  py::class_<weights::Offloader, std::shared_ptr<weights::Offloader>>(module, "Offloader", py::module_local())
+      .def(py::init(
+          [](size_t budget, size_t prefetch, std::optional<c10::Stream> upload, std::shared_ptr<StableFile> scratch) {
+            auto stream = upload.value_or(c10::Stream(c10::Stream::DEFAULT, c10::kCPU));
+            return std::make_shared<weights::Offloader>(budget, prefetch, stream, std::move(scratch));
+          }))
+      .def("manage", &weights::Offloader::manage, WithoutGil())
+      .def("release", &weights::Offloader::release, WithoutGil());
+}
+
 }  // namespace
 }  // namespace memkit
 
@@ -185,4 +217,5 @@ PYBIND11_MODULE(_C, module) {
   memkit::bind_pinned(module);
   memkit::bind_streams(module);
   memkit::bind_data(module);
+  memkit::bind_weights(module);
 }

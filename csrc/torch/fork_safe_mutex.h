@@ -8,6 +8,18 @@
 
 namespace memkit {
 
+// Lets other threads have the GIL meanwhile, if this one holds it.
+template <class Work>
+void without_gil(Work work) {
+  struct Released {
+    PyThreadState* state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    ~Released() noexcept(false) {
+      if (state) PyEval_RestoreThread(state);
+    }
+  } released;
+  work();
+}
+
 // A recursive mutex for code that torch calls from anywhere. Only for objects with static storage.
 //
 // Nobody waits for it while holding the GIL, so its holder may safely need the GIL, as it does whenever it drops the
@@ -25,10 +37,7 @@ class ForkSafeMutex {
   }
 
   void lock() {
-    if (mutex_->try_lock()) return;
-    PyThreadState* python = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-    mutex_->lock();
-    if (python) PyEval_RestoreThread(python);
+    if (!mutex_->try_lock()) without_gil([this] { mutex_->lock(); });
   }
 
   void unlock() { mutex_->unlock(); }

@@ -21,8 +21,9 @@ def compiled(unit, sanitizers, folder):
     return ["setarch", platform.machine(), "--addr-no-randomize", program]
 
 
-def test_the_generator_jump_equals_drawing(tmp_path):
-    subprocess.run(compiled("mt19937", "address,undefined", tmp_path), check=True)
+@pytest.mark.parametrize("unit", ["mt19937", "residency"])
+def test_pure_algorithms_match_their_oracles(unit, tmp_path):
+    subprocess.run(compiled(unit, "address,undefined", tmp_path), check=True)
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])

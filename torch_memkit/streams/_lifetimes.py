@@ -65,6 +65,8 @@ def free(obj: Any) -> None:
     native = _native.extension()
     tensors = [tensor for tensor in _nested.dense_tensors(obj) if not tensor.is_meta]
     for tensor in tensors:
+        if native.is_offloaded(tensor):
+            raise RuntimeError("cannot free an offloaded weight. Call remove() on its handle first. Nothing was freed.")
         if native.is_lazy(tensor):
             continue
         storage = tensor.untyped_storage()

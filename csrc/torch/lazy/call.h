@@ -11,6 +11,11 @@ struct Operand {
   at::Tensor tensor;
   bool written;
 
+  bool has_recipe() const {
+    auto* storage = LazyStorage::of(tensor);
+    return storage && !storage->manager();
+  }
+
   // The storage if it is without bytes at this moment. Needs the recipe lock.
   LazyStorage* lazy() const {
     auto* storage = LazyStorage::of(tensor);

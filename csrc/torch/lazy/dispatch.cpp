@@ -4,7 +4,7 @@
 // for a lazy tensor's storage like any code outside the dispatcher, whenever they were registered.
 #include <ATen/core/PythonFallbackKernel.h>
 
-#include <mutex>
+#include <span>
 
 #include "torch/lazy/births.h"
 #include "torch/lazy/loans.h"
@@ -14,19 +14,21 @@
 namespace memkit::lazy {
 namespace {
 
+void adopt_results(const Call& call) {
+  for (auto& result : std::span(call.stack).last(call.op.schema().returns().size())) {
+    if (result.isTensor()) result = adopt(std::move(result).toTensor());
+    if (!result.isTensorList()) continue;
+    auto views = result.toTensorList();
+    for (size_t i = 0; i < views.size(); ++i) views.set(i, adopt(views.extract(i)));
+  }
+}
+
 void run_on_metadata(const Call& call) {
   {
     MetadataOnly untouched(true);
     call.run();
   }
-  auto adopt_in_place = [](c10::IValue& slot) {
-    if (slot.isTensor()) slot = adopt(std::move(slot).toTensor());
-  };
-  auto& result = call.stack.back();
-  adopt_in_place(result);
-  if (!result.isTensorList()) return;
-  auto views = result.toTensorList();
-  for (size_t i = 0; i < views.size(); ++i) views.set(i, adopt(views.extract(i)));
+  adopt_results(call);
 }
 
 // Torch's own `set_` asks for the address of the bytes, though it needs only the metadata.
@@ -44,6 +46,30 @@ bool set_in_metadata(const Call& call) {
   return true;
 }
 
+// Runs `body` with the offloaded operands resident.
+void with_managed_operands(const Call& call, c10::function_ref<void()> body) {
+  c10::SmallVector<std::shared_ptr<Manager>, 2> managers;
+  for (const auto& operand : call.operands) {
+    auto* storage = LazyStorage::of(operand.tensor);
+    if (storage && storage->manager() && !std::ranges::count(managers, storage->manager()))
+      managers.push_back(storage->manager());
+  }
+  auto from = [&](auto& self, size_t first) -> void {
+    if (first < managers.size()) return managers[first]->run(call, [&] { self(self, first + 1); });
+    body();
+    // An operator with no view rule may still return an alias, and that needs a guard before the loan ends.
+    if (first > 0) adopt_results(call);
+  };
+  from(from, 0);
+}
+
+bool has_managed_operand(const Call& call) {
+  return std::ranges::any_of(call.operands, [](const Operand& operand) {
+    auto* storage = LazyStorage::of(operand.tensor);
+    return storage && storage->manager();
+  });
+}
+
 void dispatch_lazy(const Call& call, bool inside_block) {
   switch (call.kind) {
     case Kind::kFactory:
@@ -57,7 +83,8 @@ void dispatch_lazy(const Call& call, bool inside_block) {
       return run_on_metadata(call);
     case Kind::kSet:
       if (set_in_metadata(call)) return;
-      return run_for_real(call, /*inside_block=*/false);
+      for (const auto& operand : call.operands) materialize(operand.tensor);
+      return call.run();
     case Kind::kIsPinned:
       if (auto* storage = LazyStorage::of(call.operands[0].tensor)) return call.answer(storage->will_be_pinned());
       break;
@@ -67,6 +94,7 @@ void dispatch_lazy(const Call& call, bool inside_block) {
     default:
       break;
   }
+  if (has_managed_operand(call)) return with_managed_operands(call, [&] { run_for_real(call, false); });
   if (!inside_block || !defer(call)) run_for_real(call, inside_block);
 }
 
@@ -107,8 +135,10 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   }
   const bool inside_block = modes_apply && current_modes.lazy;
   if (!is_ordinary(call.keys)) {
-    for (const auto& operand : call.operands) materialize(operand.tensor);
-    call.run();
+    with_managed_operands(call, [&] {
+      for (const auto& operand : call.operands) materialize(operand.tensor);
+      call.run();
+    });
   } else if (!any_lazy) {
     dispatch_real(call, inside_block, modes_apply && current_modes.host_allocator);
   } else if (call.keys.has_any(c10::autocast_dispatch_keyset)) {

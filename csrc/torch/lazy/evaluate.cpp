@@ -109,7 +109,7 @@ c10::Storage buffer_for(Task& task, Plan& plan, const c10::Storage& destination)
   return buffer;
 }
 
-void run(Plan& plan, const c10::Storage& destination, bool result_dies) {
+void run(Plan& plan, const c10::Storage& destination, bool may_cache, bool result_dies) {
   // Taken up front, because this very run may push them out of the cache.
   for (auto& [id, task] : plan) task.buffer = task.value->bytes;
   for (auto& [id, task] : plan) {
@@ -119,11 +119,15 @@ void run(Plan& plan, const c10::Storage& destination, bool result_dies) {
       continue;
     }
     task.buffer = buffer_for(task, plan, destination);
+    if (value.file) {
+      value.file->read(static_cast<char*>(task.buffer.mutable_data()) + task.needed.begin, task.needed.size(),
+                       value.file_offset + task.needed.begin);
+    }
     if (!task.computed.empty())
       replay(*value.step, task.computed, task.buffer, [&](const Value& source) { return plan[source.id].buffer; });
     for (uint64_t input : task.inputs)
       if (--plan[input].consumers == 0) plan[input].buffer = {};
-    bool cacheable = value.step && value.device.is_cpu() && value.nbytes <= kCacheBytes / 2 &&
+    bool cacheable = may_cache && value.step && value.device.is_cpu() && value.nbytes <= kCacheBytes / 2 &&
                      task.needed.size() == value.nbytes && !(task.in_destination && result_dies);
     if (cacheable && ++value.evaluations > 1) cache.add(task.value, task.buffer);
   }
@@ -140,20 +144,20 @@ bool worth_tiling(const Plan& plan) {
 
 }  // namespace
 
-size_t evaluate(const ValuePtr& value, Range range, const c10::Storage& destination) {
+size_t evaluate(const ValuePtr& value, Range range, const c10::Storage& destination, bool may_cache) {
   BareKernels bare;
   const bool result_dies = value.use_count() == 1;
   Plan plan = make_plan(value, range, {0, value->nbytes});
   size_t work = 0;
   for (const auto& [id, task] : plan) work = std::max(work, task.needed.size());
   if (range.size() <= kTileBytes || !worth_tiling(plan)) {
-    run(plan, destination, result_dies);
+    run(plan, destination, may_cache, result_dies);
     return work;
   }
   for (size_t begin = range.begin / kTileBytes * kTileBytes; begin < range.end; begin += kTileBytes) {
     Range tile{begin, begin + kTileBytes};
     plan = make_plan(value, tile.intersect(range), tile);
-    run(plan, destination, result_dies);
+    run(plan, destination, may_cache, result_dies);
   }
   return work;
 }

@@ -68,6 +68,8 @@ bool should_lend(const Call& call, const LazyStorage& storage, const Need& need,
 }  // namespace
 
 void run_for_real(const Call& call, bool inside_block) {
+  // Offloaded weights are lent already, and the thread that reads the next ones holds the lock meanwhile.
+  if (std::ranges::none_of(call.operands, &Operand::has_recipe)) return call.run();
   std::optional<RecipeLock> lock(std::in_place);
   const bool trusted = reads_only_its_elements(call.kind);
   const Operand* overwritten = call.overwrites_whole_storage() ? call.target() : nullptr;

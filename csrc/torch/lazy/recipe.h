@@ -14,6 +14,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/stable_file.h"
 #include "torch/geometry.h"
 
 namespace memkit::lazy {
@@ -70,6 +71,8 @@ struct Value {
   const uint64_t id;  // Larger than that of every value it refers to.
   ValuePtr previous;  // What the step leaves in place or updates. Null: uninitialized.
   std::optional<Step> step;
+  std::shared_ptr<StableFile> file;  // Or else the value is a part of this file.
+  int64_t file_offset = 0;
   c10::Storage bytes;  // A copy of a real tensor, or a cached result.
 
   std::optional<c10::ScalarType> finite_as;  // The type as which it is known to hold ordinary numbers only.

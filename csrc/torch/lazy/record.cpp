@@ -153,8 +153,22 @@ bool try_write(const Call& call, Step& step, c10::Device device) {
          fits;
 }
 
+// A copy of one whole storage onto another of the same layout needs no step: the two can share the value.
+bool share_value(const Call& call, const Operand& target) {
+  if (call.kind != Kind::kCopy || !call.overwrites_whole_storage()) return false;
+  const Operand& source = call.operands[1];
+  if (!source.lazy() || source.lazy()->nbytes() != target.lazy()->nbytes() || !is_ordinary(source.tensor.key_set()) ||
+      !is_ordinary(target.tensor.key_set()) || source.tensor.device() != target.tensor.device() ||
+      Geometry::of(source.tensor) != Geometry::of(target.tensor))
+    return false;
+  target.lazy()->set_value(source.lazy()->value());
+  call.answer_in_place(target.tensor);
+  return true;
+}
+
 bool defer_write(const Call& call, const Operand& target) {
   if (!can_write(call, target)) return false;
+  if (share_value(call, target)) return true;
   LazyStorage& storage = *target.lazy();
   ValuePtr previous = call.overwrites_whole_storage() ? nullptr : storage.value();
   auto copied = bytes_to_copy(call, storage.device());

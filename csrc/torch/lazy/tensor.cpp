@@ -83,6 +83,19 @@ LazyStorage::LazyStorage(ValuePtr value, c10::Allocator* pinned)
   }
 }
 
+c10::Storage LazyStorage::managed_by(std::shared_ptr<Manager> manager, size_t nbytes, c10::Device device) {
+  auto storage = c10::make_intrusive<LazyStorage>(std::make_shared<Value>(nbytes, device), nullptr);
+  storage->manager_ = std::move(manager);
+  return c10::Storage(std::move(storage));
+}
+
+// The manager has a weak reference to this, which would keep it from ever being destroyed.
+void LazyStorage::release_resources() {
+  StorageImpl::release_resources();
+  value_.reset();
+  manager_.reset();
+}
+
 LazyStorage* LazyStorage::of(const c10::TensorImpl& tensor) {
   auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
   if (!storage || &typeid(*storage) != &typeid(LazyStorage)) return nullptr;
@@ -91,6 +104,7 @@ LazyStorage* LazyStorage::of(const c10::TensorImpl& tensor) {
 }
 
 void LazyStorage::materialize() {
+  if (manager_) return manager_->make_real(*this);
   // The workers of an operator that runs on a loan must not wait for the lock that their own caller holds.
   if (state_ == State::kLent && at::in_parallel_region()) return;
   RecipeLock lock;
@@ -114,7 +128,11 @@ void LazyStorage::lend(Range range) {
     // A `stream_safe` block saw this operator before there was any memory to record.
     c10::impl::VirtualGuardImpl(device_type()).recordDataPtrOnStream(buffer.data_ptr(), reader);
   }
-  set_data_ptr_noswap(std::move(buffer.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks()));
+  lend(std::move(buffer.mutable_data_ptr()));
+}
+
+void LazyStorage::lend(c10::DataPtr bytes) {
+  set_data_ptr_noswap(std::move(bytes));
   compat::allow_access(*this);
   state_ = State::kLent;
 }
@@ -138,7 +156,16 @@ void LazyStorage::forbid_access() {
 }
 
 at::Tensor make_lazy_tensor(const Geometry& geometry, ValuePtr value, c10::Allocator* pinned) {
-  auto plain = geometry.over(c10::Storage(c10::make_intrusive<LazyStorage>(std::move(value), pinned)));
+  return guarded_twin(geometry.over(c10::Storage(c10::make_intrusive<LazyStorage>(std::move(value), pinned))));
+}
+
+ValuePtr recipe_of(const at::TensorBase& tensor) {
+  RecipeLock lock;
+  auto* storage = LazyStorage::of(tensor);
+  return storage && !storage->manager() ? storage->value() : nullptr;
+}
+
+at::Tensor guarded_twin(const at::Tensor& plain) {
   return at::detail::make_tensor<LazyTensorImpl>(*plain.unsafeGetTensorImpl());
 }
 

@@ -5,6 +5,8 @@
 // storage throws on access, so a path that neither covers is an exception and never a null pointer.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <atomic>
 
 #include "torch/lazy/recipe.h"
@@ -22,10 +24,24 @@ class RecipeLock {
   ~RecipeLock();
 };
 
+struct Call;
+class LazyStorage;
+
+// Supplies the bytes of storages that have no recipe of their own and go back to being lazy after each use.
+class Manager {
+ public:
+  virtual ~Manager() = default;
+  // Runs `body` while its storages among the call's operands are lent their bytes.
+  virtual void run(const Call& call, c10::function_ref<void()> body) = 0;
+  virtual void make_real(LazyStorage& storage) = 0;
+};
+
 class LazyStorage final : public c10::StorageImpl {
  public:
   // `pinned` is the allocator of the stream role, if there is one.
   LazyStorage(ValuePtr value, c10::Allocator* pinned);
+  static c10::Storage managed_by(std::shared_ptr<Manager> manager, size_t nbytes, c10::Device device);
+  void release_resources() override;
 
   // The tensor's storage if that is not real yet. Touches nothing.
   static LazyStorage* of(const c10::TensorImpl& tensor);
@@ -34,7 +50,10 @@ class LazyStorage final : public c10::StorageImpl {
   void materialize();
   bool will_be_pinned() const { return pinned_; }
 
-  // The rest need the recipe lock.
+  const std::shared_ptr<Manager>& manager() const { return manager_; }
+
+  // The rest need the recipe lock, or the manager's.
+  bool is_lent() const { return state_ == State::kLent; }
   bool has_bytes() const { return state_ != State::kLazy; }
   const ValuePtr& value() const { return value_; }
   void set_value(ValuePtr value) { value_ = std::move(value); }
@@ -42,6 +61,7 @@ class LazyStorage final : public c10::StorageImpl {
   // A loan gives the storage `range` of its bytes, for one operator, while it keeps its recipe. With an empty range
   // the memory is whole but uninitialized. It ends with `keep_loan` or `return_loan`.
   void lend(Range range);
+  void lend(c10::DataPtr bytes);
   void keep_loan();
   void return_loan();
   // Whether so much has been computed and thrown away that the storage had better be real.
@@ -54,12 +74,19 @@ class LazyStorage final : public c10::StorageImpl {
 
   std::atomic<State> state_{State::kLazy};
   ValuePtr value_;
+  std::shared_ptr<Manager> manager_;
   const bool pinned_;
   const c10::Stream birth_stream_;
   size_t lent_bytes_ = 0;
 };
 
 at::Tensor make_lazy_tensor(const Geometry& geometry, ValuePtr value, c10::Allocator* pinned = nullptr);
+
+// The recipe of the tensor's whole storage, or null if it has none.
+ValuePtr recipe_of(const at::TensorBase& tensor);
+
+// A tensor that can stand guard over a lazy storage, made from `plain`'s metadata. It takes the autograd state away.
+at::Tensor guarded_twin(const at::Tensor& plain);
 
 // Whether the tensor's class can stand guard over a lazy storage.
 bool can_be_lazy(const at::TensorBase& tensor);

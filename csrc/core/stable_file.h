@@ -1,0 +1,41 @@
+// A file that is read long after it was opened, and must then give its old bytes or an error.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <memory>
+#include <shared_mutex>
+#include <string>
+
+namespace memkit {
+
+// Deleting or replacing the path does no harm, because the descriptor stays open. Against writes in place, such as
+// `torch.save` to the same path, the file is leased: the kernel holds the writer back while we take a private copy.
+// Where no lease is to be had, a change is noticed by the size and the modification time.
+class StableFile {
+ public:
+  // Both take a duplicate of `descriptor`. A scratch file is one that only this object writes.
+  static std::shared_ptr<StableFile> watch(int descriptor, std::string name);
+  static std::shared_ptr<StableFile> scratch(int descriptor, std::string name);
+  ~StableFile();
+
+  // These throw std::runtime_error, with the file's name and the cause.
+  void read(void* into, size_t size, int64_t offset) const;
+  void write(const void* from, size_t size, int64_t offset);
+
+ private:
+  friend class LeaseKeeper;
+
+  StableFile(int descriptor, std::string name, bool watched);
+  bool unchanged() const;
+  void move_to_private_copy();
+
+  const std::string name_;
+  const int descriptor_;
+  bool watched_;
+  pid_t leased_by_ = 0;
+  struct stat identity_;
+  mutable std::shared_mutex mutex_;
+};
+
+}  // namespace memkit

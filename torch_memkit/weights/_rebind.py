@@ -1,0 +1,20 @@
+"""Putting a lazy storage under a tensor that users already hold."""
+
+import torch
+
+from torch_memkit import _compat, _native
+
+
+def can_rebind(tensor: torch.Tensor) -> bool:
+    """False for a tensor that was born real while an autograd graph or a view refers to it."""
+    return _native.extension().can_be_lazy(tensor) or _compat.can_swap_impl(tensor)
+
+
+def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """`tensor.data = data`, without touching `data`. The gradient follows, as in `Module.to`."""
+    native = _native.extension()
+    if not native.can_be_lazy(tensor) and _compat.can_swap_impl(tensor):
+        _compat.swap_impl(tensor, native.guarded_twin(tensor))
+    tensor.data = data
+    if tensor.is_leaf and tensor.grad is not None:
+        tensor.grad.data = tensor.grad.to(data.device, data.dtype)
