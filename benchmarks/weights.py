@@ -3,6 +3,7 @@
 Files are in the page cache for every way, so this measures the machinery and not the disk.
 """
 
+import functools
 import json
 import statistics
 import sys
@@ -23,6 +24,7 @@ BUDGETS = {"offload_weights, 165 MiB": "165MiB", "offload_weights, 1 GiB": "1GiB
 WAYS = ["resident", "accelerate disk_offload", *BUDGETS]
 
 
+@functools.cache
 def folder() -> str:
     return snapshot_download("openai-community/gpt2", allow_patterns=["config.json", "model.safetensors"])
 

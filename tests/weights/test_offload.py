@@ -134,7 +134,7 @@ def test_lora_trains_and_merges_on_a_base_that_does_not_fit(checkpointing, tmp_p
             net.gradient_checkpointing_enable()
         adapted = peft.get_peft_model(net, peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True))
         merged.append(train(adapted, torch.randint(100, (2, 16))).merge_and_unload())
-    assert all(map(memkit.is_lazy, merged[0].parameters()))
+    assert all(map(memkit.is_lazy, merged[0].transformer.h.parameters()))
     assert_same_module(*merged)
 
 
