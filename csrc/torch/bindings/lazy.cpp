@@ -1,0 +1,22 @@
+#include "torch/bindings/module.h"
+#include "torch/lazy/evaluate.h"
+#include "torch/lazy/tensor.h"
+#include "torch/modes.h"
+
+namespace memkit {
+
+void bind_lazy(py::module_& module) {
+  module.def("exchange_lazy", [](bool enabled) {
+    install_kernels();
+    bool outer = exchange_modes({enabled, current_modes.host_allocator}).lazy;
+    if (!enabled) {
+      lazy::RecipeLock lock;
+      lazy::clear_cached_values();
+    }
+    return outer;
+  });
+  module.def("is_lazy", [](const at::Tensor& tensor) { return lazy::LazyStorage::of(tensor) != nullptr; });
+  module.def("materialize", [](const at::Tensor& tensor) { lazy::materialize(tensor); }, WithoutGil());
+}
+
+}  // namespace memkit
