@@ -21,7 +21,7 @@ from benchmarks.measure import MiB, PeakMemory, in_fresh_process, interleaved_me
 
 TOKENS = 32
 BUDGETS = {"offload_weights, 165 MiB": "165MiB", "offload_weights, 1 GiB": "1GiB"}
-WAYS = ["resident", "accelerate disk_offload", *BUDGETS]
+WAYS = ["resident", "accelerate disk_offload", "accelerate, mapped checkpoint", *BUDGETS]
 
 
 @functools.cache
@@ -36,6 +36,9 @@ def lazy_gpt2(**changes: int) -> Any:
 
 
 def prepared(way: str, scratch: str) -> Any:
+    if way == "accelerate, mapped checkpoint":
+        places = {"transformer": "disk", "lm_head": "disk"}
+        return AutoModelForCausalLM.from_pretrained(folder(), device_map=places, offload_folder=f"{scratch}/mapped")
     model = lazy_gpt2()
     memkit.lazy_load(model, folder())
     if way in BUDGETS:

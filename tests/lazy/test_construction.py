@@ -184,6 +184,7 @@ MISTAKES = {
     "normal_integers": lambda t: t.view(torch.int32).normal_(),
     "broadcast_target": lambda t: t[0].expand(3, 5).add_(1),
     "partial_overlap": lambda t: t.view(-1)[1:].copy_(t.view(-1)[:-1]),
+    "would_resize_itself": lambda t: t[0, :1].addr_(torch.ones(3), torch.ones(3)),
     "bad_view": lambda t: t.view(3, 7),
     "index_out_of_range": lambda t: t.index_put_((torch.tensor([9]),), torch.tensor(1.0)),
     "leaf_with_grad": lambda t: t.detach().requires_grad_().zero_(),

@@ -15,7 +15,7 @@ namespace {
 // Torch turns uniform numbers into normal ones in groups, and draws the last group again if it is not full.
 constexpr int64_t kGroup = 16;
 // Drawing this many takes about as long as starting a thread and jumping there.
-constexpr int64_t kElementsPerThread = 1 << 19;
+constexpr int64_t kElementsPerThread = 1 << 18;
 
 at::CPUGeneratorImpl& cpu(const at::Generator& generator) { return *generator.get<at::CPUGeneratorImpl>(); }
 

@@ -97,6 +97,8 @@ void run_for_real(const Call& call, bool inside_block) {
   if (overwritten) blank.emplace(overwritten->tensor, Range{}, false);
   if (loans.empty() && !blank) lock.reset();
 
+  // Or else what the operator calls in turn would be boxed, and a few kernels compare their arguments' addresses.
+  for (const auto& operand : call.operands) update_key(operand.tensor);
   call.run();
   if (blank) blank->keep();
   for (; !loans.empty(); loans.pop_front()) loans.front().keep_if_needed();

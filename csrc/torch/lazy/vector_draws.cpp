@@ -23,7 +23,7 @@ __m256 unit_interval(const uint32_t* words) {
 }
 
 // Box-Muller: the first half of each group gives the radii, and the second the angles.
-void to_normal(const uint32_t* words, float* out, int64_t count, float mean, float deviation) {
+[[gnu::flatten]] void to_normal(const uint32_t* words, float* out, int64_t count, float mean, float deviation) {
   const __m256 shift = _mm256_set1_ps(mean), scale = _mm256_set1_ps(deviation);
   for (int64_t i = 0; i < count; i += 16) {
     __m256 radius = _mm256_sqrt_ps(log256_ps(1.0f - unit_interval(words + i)) * -2.0f), sine, cosine;
