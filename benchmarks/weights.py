@@ -68,7 +68,7 @@ def generation() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         models = {way: prepared(way, scratch) for way in WAYS}
         assert len({tuple(generate(model)[0].tolist()) for model in models.values()}) == 1
-        times = interleaved_medians({way: lambda model=model: generate(model) for way, model in models.items()}, 7)
+        times = interleaved_medians({way: lambda model=model: generate(model) for way, model in models.items()}, 5)
     rows = [
         (way, f"{TOKENS / time:.1f}", f"{times[WAYS[1]] / time:.2f}×", f"{times[WAYS[0]] / time:.2f}×")
         for way, time in times.items()

@@ -11,10 +11,11 @@ struct Operand {
   at::Tensor tensor;
   bool written;
 
-  bool has_recipe() const {
+  bool is_managed() const {
     auto* storage = LazyStorage::of(tensor);
-    return storage && !storage->manager();
+    return storage && storage->manager();
   }
+  bool has_recipe() const { return LazyStorage::of(tensor) && !is_managed(); }
 
   // The storage if it is without bytes at this moment. Needs the recipe lock.
   LazyStorage* lazy() const {

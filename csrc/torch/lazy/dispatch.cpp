@@ -63,13 +63,6 @@ void with_managed_operands(const Call& call, c10::function_ref<void()> body) {
   from(from, 0);
 }
 
-bool has_managed_operand(const Call& call) {
-  return std::ranges::any_of(call.operands, [](const Operand& operand) {
-    auto* storage = LazyStorage::of(operand.tensor);
-    return storage && storage->manager();
-  });
-}
-
 void dispatch_lazy(const Call& call, bool inside_block) {
   switch (call.kind) {
     case Kind::kFactory:
@@ -94,7 +87,8 @@ void dispatch_lazy(const Call& call, bool inside_block) {
     default:
       break;
   }
-  if (has_managed_operand(call)) return with_managed_operands(call, [&] { run_for_real(call, false); });
+  if (std::ranges::any_of(call.operands, &Operand::is_managed))
+    return with_managed_operands(call, [&] { run_for_real(call, false); });
   if (!inside_block || !defer(call)) run_for_real(call, inside_block);
 }
 

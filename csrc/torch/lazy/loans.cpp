@@ -1,5 +1,7 @@
 #include "torch/lazy/loans.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <list>
 #include <map>
 
@@ -97,12 +99,15 @@ void run_for_real(const Call& call, bool inside_block) {
   if (overwritten) blank.emplace(overwritten->tensor, Range{}, false);
   if (loans.empty() && !blank) lock.reset();
 
-  // Or else what the operator calls in turn would be boxed, and a few kernels compare their arguments' addresses.
-  for (const auto& operand : call.operands) update_key(operand.tensor);
+  // With the key, what the operator calls in turn would be boxed, and a few kernels compare their arguments' addresses.
+  for (const auto& operand : call.operands)
+    if (!operand.is_managed()) remove_key(operand.tensor);
+  auto restore_keys = c10::make_scope_exit([&] {
+    for (const auto& operand : call.operands) update_key(operand.tensor);
+  });
   call.run();
   if (blank) blank->keep();
   for (; !loans.empty(); loans.pop_front()) loans.front().keep_if_needed();
-  for (const auto& operand : call.operands) update_key(operand.tensor);
 }
 
 }  // namespace memkit::lazy

@@ -49,9 +49,11 @@ class LazyTensorImpl final : public c10::TensorImpl {
     update_key();
   }
 
-  void update_key() {
+  void update_key() { set_key(LazyStorage::of(*this)); }
+
+  void set_key(bool wanted) {
     // A Python subclass needs the key for its own dispatch.
-    bool wanted = LazyStorage::of(*this) || key_set_.has(c10::DispatchKey::Python);
+    wanted |= key_set_.has(c10::DispatchKey::Python);
     if (wanted != key_set_.has(kTensorKey)) key_set_ = wanted ? key_set_.add(kTensorKey) : key_set_.remove(kTensorKey);
   }
 
@@ -187,6 +189,10 @@ at::Tensor adopt(at::Tensor view) {
 
 void update_key(const at::TensorBase& tensor) {
   if (can_be_lazy(tensor)) static_cast<LazyTensorImpl*>(tensor.unsafeGetTensorImpl())->update_key();
+}
+
+void remove_key(const at::TensorBase& tensor) {
+  if (can_be_lazy(tensor)) static_cast<LazyTensorImpl*>(tensor.unsafeGetTensorImpl())->set_key(false);
 }
 
 void materialize(const at::TensorBase& tensor) {

@@ -96,6 +96,7 @@ at::Tensor adopt(at::Tensor view);
 
 // Gives the tensor the dispatch key if its storage is lazy, and takes the key away if not.
 void update_key(const at::TensorBase& tensor);
+void remove_key(const at::TensorBase& tensor);
 
 void materialize(const at::TensorBase& tensor);
 
