@@ -5,8 +5,8 @@
 #include <ATen/native/TensorFactories.h>
 #include <ATen/ops/arange_native.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "torch/current_stream.h"
 #include "torch/lazy/record.h"
 #include "torch/modes.h"
 #include "torch/pinned/driver.h"
@@ -26,7 +26,7 @@ std::optional<c10::Device> birthplace(const Call& call) {
   at::globalContext().lazyInitDevice(device.type());
   c10::DeviceGuard guard(device);
   device = guard.current_device();
-  if (pinned::is_capturing(c10::impl::VirtualGuardImpl(device.type()).getStream(device))) return std::nullopt;
+  if (pinned::is_capturing(current_stream(device))) return std::nullopt;
   return device;
 }
 

@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "torch/compat.h"
+#include "torch/current_stream.h"
 #include "torch/fork_safe_mutex.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/evaluate.h"
@@ -18,8 +19,6 @@ constexpr size_t kSmallestLoan = 1 << 20;
 constexpr size_t kMostLoans = 64;
 
 ForkSafeMutex recipe_mutex;
-
-c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
 
 class LazyTensorImpl final : public c10::TensorImpl {
  public:

@@ -1,10 +1,10 @@
 #include "torch/pinned/host_allocator.h"
 
 #include <ATen/core/CachingHostAllocator.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <pthread.h>
 
 #include "torch/compat.h"
+#include "torch/current_stream.h"
 #include "torch/modes.h"
 #include "torch/pinned/driver.h"
 #include "torch/pinned/fences.h"
@@ -105,7 +105,7 @@ class Wrapper final : public at::HostAllocator {
     const auto device = device_with_context();
     // Asking for the stream of a device with no context would open it, and nothing can be capturing there.
     if (at::globalContext().getAcceleratorHooksInterface(c10::kCUDA).hasPrimaryContext(device.index()) &&
-        is_capturing(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device)))
+        is_capturing(current_stream(device)))
       captures.begin(Captures::kUnknown);
     at::setHostAllocator(c10::kCUDA, this, /*priority=*/0);
   }

@@ -5,10 +5,10 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/record_function.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include "torch/compat.h"
+#include "torch/current_stream.h"
 #include "torch/lazy/tensor.h"
 #include "torch/streams/pending.h"
 
@@ -38,8 +38,6 @@ Pending* innermost_pending() {
   auto* context = innermost();
   return context ? context->pending.get() : nullptr;
 }
-
-c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
 
 // Null for what has no bytes on a device: host, meta, sparse, wrapper, lazy and freed tensors.
 const c10::Storage* device_storage(const at::Tensor& tensor) {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "core/residency.h"
+#include "torch/current_stream.h"
 #include "torch/fork_safe_mutex.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/call.h"
@@ -59,7 +60,7 @@ Offloader::~Offloader() {
 std::vector<at::Tensor> Offloader::manage(const std::vector<at::Tensor>& tensors, const std::vector<size_t>& needs) {
   install_kernels();
   std::lock_guard lock(offload_mutex);
-  backing_.load_after(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+  backing_.load_after(current_stream(device_));
   std::unordered_map<const c10::StorageImpl*, c10::Storage> managed;
   std::vector<at::Tensor> result;
   for (size_t i = 0; i < tensors.size(); ++i) {
@@ -107,7 +108,7 @@ void Offloader::run(const lazy::Call& call, c10::function_ref<void()> body) {
   }
   if (wanted.empty()) return body();
 
-  const auto stream = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  const auto stream = current_stream(device_);
   TORCH_CHECK(!pinned::is_capturing(stream), "offloaded weights move, so they cannot be used during graph capture.");
   if (!device_.is_cpu() && !std::ranges::count(users_, stream)) users_.push_back(stream);
   running_ = true;
@@ -135,7 +136,7 @@ void Offloader::make_real(lazy::LazyStorage& storage) {
   Weight& weight = weights_[index_of_.at(&storage)];
   evict(weight);
   auto bytes = lazy::allocate(weight.size, device_);
-  backing_.load_after(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+  backing_.load_after(current_stream(device_));
   without_gil([&] { backing_.load(weight.value, bytes); });
   storage.lend(std::move(bytes.mutable_data_ptr()));
   storage.keep_loan();
