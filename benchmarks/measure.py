@@ -1,5 +1,6 @@
 """Measuring time and resident memory, and printing the result."""
 
+import itertools
 import json
 import platform
 import re
@@ -34,6 +35,15 @@ class PeakMemory:
 
     def __exit__(self, *error: object) -> None:
         self.bytes = resident_bytes("VmHWM") - self._start
+
+
+def profiled_peak(work: Callable[[], object], device: str = "cpu") -> int:
+    """The most tensor memory that `work` has live at once, workspace included, from the profiler's own events."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events = [event for event in events if event.device_type().name == device.upper()]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), default=0)
 
 
 def seconds(work: Callable[[], object]) -> float:

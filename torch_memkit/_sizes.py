@@ -26,3 +26,9 @@ def parse_size(size: Size) -> int:
     if not 0 <= count <= _LARGEST:
         raise ValueError(f"a size must be between 0 and {_LARGEST} bytes, not {size!r}.")
     return count
+
+
+def format_size(count: int) -> str:
+    """Bytes for people to read, such as "1.5 GiB"."""
+    power = min(max(abs(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

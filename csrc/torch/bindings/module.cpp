@@ -11,4 +11,5 @@ PYBIND11_MODULE(_C, module) {
   memkit::bind_streams(module);
   memkit::bind_data(module);
   memkit::bind_weights(module);
+  memkit::bind_meter(module);
 }

@@ -1,0 +1,95 @@
+#include "torch/meter/host_watch.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <atomic>
+
+#include "torch/fork_safe_mutex.h"
+
+namespace memkit::meter {
+namespace {
+
+struct Block {
+  size_t nbytes;
+  uint64_t serial;
+};
+
+struct Watch {
+  HostWatcher* watcher;
+  uint64_t first_serial;
+};
+
+// Never destroyed: tensors die after static destructors have run.
+struct Watches {
+  ForkSafeMutex mutex;
+  std::atomic<bool> any = false;
+  std::vector<Watch> all;
+  ska::flat_hash_map<void*, Block> blocks;
+  uint64_t next_serial = 0;
+}& watches = *new Watches;
+
+thread_local BeforeHostAllocation* before_allocation = nullptr;
+
+// Its blocks are their own context, as the inner allocator's are, because oneDNN allocates through `raw_allocate`.
+class WatchedAllocator final : public c10::Allocator {
+ public:
+  static void install() {
+    if (inner) return;
+    TORCH_CHECK(c10::GetCPUAllocator()->raw_deleter(),
+                "memory cannot be measured, because a custom CPU allocator with no raw deleter is installed.");
+    inner = c10::GetCPUAllocator();
+    c10::SetCPUAllocator(new WatchedAllocator, UINT8_MAX);
+  }
+
+  c10::DataPtr allocate(size_t nbytes) override {
+    if (before_allocation && nbytes > 0) before_allocation->make_room(nbytes);
+    auto data = inner->allocate(nbytes);
+    void* block = data.release_context();
+    if (block && watches.any) {
+      std::lock_guard lock(watches.mutex);
+      if (!watches.all.empty()) watches.blocks[block] = {nbytes, watches.next_serial++};
+      for (const auto& watch : watches.all) watch.watcher->allocated(block, nbytes);
+    }
+    return {block, block, &release, c10::kCPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* to, const void* from, size_t nbytes) const override { inner->copy_data(to, from, nbytes); }
+
+ private:
+  static void release(void* block) {
+    if (watches.any) {
+      std::lock_guard lock(watches.mutex);
+      if (auto found = watches.blocks.find(block); found != watches.blocks.end()) {
+        for (const auto& watch : watches.all)
+          if (found->second.serial >= watch.first_serial) watch.watcher->freed(block, found->second.nbytes);
+        watches.blocks.erase(found);
+      }
+    }
+    inner->raw_deallocate(block);
+  }
+
+  static inline c10::Allocator* inner = nullptr;
+};
+
+}  // namespace
+
+void start_watching(HostWatcher& watcher) {
+  std::lock_guard lock(watches.mutex);
+  WatchedAllocator::install();
+  watches.all.push_back({&watcher, watches.next_serial});
+  watches.any = true;
+}
+
+void stop_watching(HostWatcher& watcher) {
+  std::lock_guard lock(watches.mutex);
+  std::erase_if(watches.all, [&](const Watch& watch) { return watch.watcher == &watcher; });
+  watches.any = !watches.all.empty();
+  if (!watches.any) watches.blocks.clear();
+}
+
+BeforeHostAllocation::BeforeHostAllocation() : outer_(std::exchange(before_allocation, this)) {}
+BeforeHostAllocation::~BeforeHostAllocation() { before_allocation = outer_; }
+
+}  // namespace memkit::meter

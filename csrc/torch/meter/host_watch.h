@@ -1,0 +1,38 @@
+// Seeing every allocation of CPU tensor memory, kernel workspace included, on every thread.
+//
+// Torch reports allocations only to its profiler, of which a thread can have one. So the CPU allocator is wrapped.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace memkit::meter {
+
+// Hears of the blocks that are born while it is watching. The calls come under one lock, and must not allocate tensors.
+class HostWatcher {
+ public:
+  virtual void allocated(const void* block, size_t nbytes) = 0;
+  virtual void freed(const void* block, size_t nbytes) = 0;
+
+ protected:
+  ~HostWatcher() = default;
+};
+
+void start_watching(HostWatcher& watcher);
+void stop_watching(HostWatcher& watcher);
+
+// While it lives, `make_room` is called before each of this thread's allocations, and may free tensors.
+class BeforeHostAllocation {
+ public:
+  BeforeHostAllocation();
+  BeforeHostAllocation(const BeforeHostAllocation&) = delete;
+  virtual void make_room(size_t nbytes) = 0;
+
+ protected:
+  ~BeforeHostAllocation();
+
+ private:
+  BeforeHostAllocation* outer_;
+};
+
+}  // namespace memkit::meter
