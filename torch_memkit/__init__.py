@@ -1,6 +1,7 @@
 """Tensor memory utilities for PyTorch, with results that are bit-identical to plain PyTorch."""
 
 from torch_memkit import pinned
+from torch_memkit.checkpoint import auto_checkpoint
 from torch_memkit.data import DataLoader, collate, prefetch
 from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
 from torch_memkit.pinned._tensors import empty, pin, pin_, unpin_
@@ -18,6 +19,7 @@ from torch_memkit.weights import lazy_load, offload_weights
 __all__ = [
     "DataLoader",
     "allocation_stream",
+    "auto_checkpoint",
     "collate",
     "empty",
     "free",

@@ -12,4 +12,5 @@ PYBIND11_MODULE(_C, module) {
   memkit::bind_data(module);
   memkit::bind_weights(module);
   memkit::bind_meter(module);
+  memkit::bind_checkpoint(module);
 }

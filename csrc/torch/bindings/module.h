@@ -13,5 +13,6 @@ void bind_streams(py::module_& module);
 void bind_data(py::module_& module);
 void bind_weights(py::module_& module);
 void bind_meter(py::module_& module);
+void bind_checkpoint(py::module_& module);
 
 }  // namespace memkit

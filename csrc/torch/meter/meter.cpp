@@ -30,6 +30,7 @@ int64_t Meter::current() const {
 }
 
 int64_t Meter::take_peak() {
+  overlooked_ = 0;
   if (device_.is_cpu()) return peak_.exchange(current_);
   // As if nothing had been freed since the last call.
   const auto bytes = requested_bytes(device_);
@@ -37,6 +38,10 @@ int64_t Meter::take_peak() {
   return std::clamp(bound, bytes.current, std::max(bytes.peak, bytes.current)) - start_;
 }
 
-void Meter::allocated(const void*, size_t nbytes) { peak_ = std::max(peak_.load(), current_ += nbytes); }
+void Meter::allocated(const void*, size_t nbytes) {
+  peak_ = std::max(peak_.load(), (current_ += nbytes) + overlooked_);
+}
+
+void Meter::overlook(int64_t nbytes) { overlooked_ += nbytes; }
 
 }  // namespace memkit::meter

@@ -1,0 +1,213 @@
+#include "torch/checkpoint/pass.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/hash.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+namespace memkit::checkpoint {
+namespace {
+
+c10::Storage zeroed(size_t nbytes, c10::Device device) {
+  return at::zeros({int64_t(nbytes)}, at::TensorOptions(c10::kByte).device(device)).storage();
+}
+
+}  // namespace
+
+Pass::Pass(c10::Device device, int64_t budget, std::vector<std::shared_ptr<Guide>> guides, bool trial)
+    : tape(device, budget) {
+  recorder.emplace(tape, std::move(guides), trial);
+}
+
+size_t Pass::signature() const {
+  size_t hash = 0;
+  const int64_t first_node = tape.first_node;
+  for (const Op& op : tape.ops)
+    hash = c10::get_hash(hash, op.structure, op.shapes, op.node - first_node, op.after_emptying, op.opaque);
+  for (const Value& value : tape.values) hash = c10::get_hash(hash, value.producer, value.source);
+  for (const Buffer& buffer : tape.buffers)
+    hash = c10::get_hash(hash, buffer.born, buffer.ours() ? buffer.nbytes : 0, buffer.released);
+  for (const Ticket& ticket : tape.tickets)
+    hash = c10::get_hash(hash, ticket.buffer, ticket.node - first_node, ticket.alive);
+  return hash;
+}
+
+std::pair<std::vector<int>, std::vector<int>> Pass::present() {
+  std::lock_guard lock(tape_mutex);
+  std::vector<int> in_memory, parked;
+  for (const Buffer& buffer : tape.buffers) {
+    const Value& value = tape.values[buffer.value];
+    if (value.fixed() || tape.is_stale(buffer.value)) continue;
+    if (value.held || buffer.is_intact()) in_memory.push_back(buffer.value);
+    if (value.parked.defined()) parked.push_back(buffer.value);
+  }
+  return {in_memory, parked};
+}
+
+std::vector<int> Pass::buffers_held_by_program() const {
+  std::lock_guard lock(tape_mutex);
+  std::vector<int> held;
+  for (size_t index = 0; index < tape.buffers.size(); ++index) {
+    const Buffer& buffer = tape.buffers[index];
+    if (buffer.ours() && buffer.released < 0 && tape.program_holds(buffer)) held.push_back(index);
+  }
+  return held;
+}
+
+std::shared_ptr<Readings> Pass::follow(std::shared_ptr<const Schedule> schedule) {
+  std::lock_guard lock(tape_mutex);
+  std::vector<bool> kept(tape.values.size());
+  for (int value : schedule->kept) kept.at(value) = true;
+  for (size_t index = 0; index < kept.size(); ++index) {
+    const Value& value = tape.values[index];
+    if (value.fixed()) continue;
+    if (!kept[index]) tape.drop(index);
+    if (kept[index] && !value.held) tape.hold(index, tape.buffers[value.buffer].storage.lock());
+  }
+  stop_of_ticket_.assign(tape.tickets.size(), -1);
+  for (size_t stop = 0; stop < schedule->stops.size(); ++stop)
+    for (int ticket : schedule->stops[stop].tickets) stop_of_ticket_.at(ticket) = stop;
+  finished_.clear();
+  for (const Ticket& ticket : tape.tickets) finished_.push_back(!ticket.alive);
+  schedule_ = std::move(schedule);
+  stop_ = 0;
+  arrived_ = false;
+  return readings_ = std::make_shared<Readings>();
+}
+
+void Pass::rehearse(const std::vector<int>& tickets) {
+  std::lock_guard lock(tape_mutex);
+  stand_ins_.clear();
+  for (int index : tickets) {
+    const Ticket& ticket = tape.tickets.at(index);
+    const Buffer& buffer = tape.buffers[ticket.buffer];
+    const Value& value = tape.values[buffer.value];
+    auto& stand_in = stand_ins_[ticket.buffer];
+    if (!stand_in && !buffer.emptied) stand_in = value.held ? value.held : c10::Storage(buffer.storage.lock());
+    // Integers may be indices or lengths, which kernels trust.
+    if (!stand_in)
+      stand_in = ticket.fractional || buffer.emptied ? zeroed(buffer.nbytes, tape.device) : tape.obtain(buffer.value);
+  }
+}
+
+void Pass::close() {
+  std::lock_guard lock(tape_mutex);
+  stand_ins_.clear();
+  if (!recorder) return;
+  recorder->stop();
+  recorder->undo();
+  recorder.reset();
+  tape.meter.take_peak();
+}
+
+void Pass::perform(const Schedule::Action& action) {
+  c10::StreamGuard on_its_stream(tape.stream);
+  if (action.verb == Schedule::kPark) {
+    tape.values[action.subject].parked = tape.park(bytes_of(tape.obtain(action.subject)));
+  } else if (action.verb == Schedule::kFetch) {
+    if (const auto& parked = tape.values[action.subject].parked; parked.defined())
+      tape.hold(action.subject, tape.fetch(parked).storage());
+  } else {
+    const auto& operands = tape.ops[action.subject].call.operands;
+    std::vector<c10::Storage> inputs;
+    for (const auto& operand : operands) inputs.push_back(tape.obtain(operand.value));
+    tape.run(action.subject, std::move(inputs),
+             [&](int value, c10::Storage bytes) { tape.hold(value, std::move(bytes)); });
+  }
+  for (int value : action.drops) tape.drop(value);
+}
+
+void Pass::leave_stop() {
+  for (int value : schedule_->stops[stop_].drops) tape.drop(value);
+  ++stop_;
+  arrived_ = false;
+}
+
+// Stops that autograd skips are still carried out, since later ones count on what they make.
+void Pass::advance_to(int stop) {
+  if (stop < stop_ || (stop == stop_ && arrived_)) return;
+  const int64_t since_the_last = tape.meter.take_peak();
+  while (true) {
+    if (!std::exchange(arrived_, true))
+      for (const auto& action : schedule_->stops[stop_].actions) perform(action);
+    if (stop_ == stop) break;
+    leave_stop();
+  }
+  readings_->rows.emplace_back(stop, since_the_last, tape.meter.take_peak());
+}
+
+// Memory goes when it would in plain torch: as soon as the node is done with it.
+void Pass::finish(int ticket) {
+  if (!schedule_) return;
+  finished_[ticket] = true;
+  auto is_done = [&](const Schedule::Stop& stop) {
+    return (arrived_ || stop.actions.empty()) &&
+           std::ranges::all_of(stop.tickets, [&](int i) { return bool(finished_[i]); });
+  };
+  while (size_t(stop_) < schedule_->stops.size() && is_done(schedule_->stops[stop_])) leave_stop();
+}
+
+c10::Storage Pass::redeem(int ticket) {
+  const int index = tape.tickets[ticket].buffer;
+  if (recorder && !recorder->stopped()) return recorder->lend(index);
+  if (auto found = stand_ins_.find(index); found != stand_ins_.end()) return found->second;
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task < 0 || !schedule_ || recorder) return tape.obtain(tape.buffers[index].value);
+  const bool keeps_graph = torch::autograd::get_current_graph_task_keep_graph();
+  if (std::exchange(graph_task_, task) != task) on_backward(keeps_graph);
+  advance_to(stop_of_ticket_[ticket]);
+  auto storage = tape.obtain(tape.buffers[index].value);
+  if (keeps_graph) finish(ticket);
+  return storage;
+}
+
+Saved::Saved(std::shared_ptr<Pass> pass, const at::Tensor& tensor)
+    : pass_(std::move(pass)),
+      counter_(tensor.unsafeGetTensorImpl()->version_counter()),
+      version_(counter_.current_version()) {
+  std::lock_guard lock(tape_mutex);
+  const int buffer = pass_->recorder && !pass_->recorder->stopped() ? pass_->recorder->save(tensor) : -1;
+  if (is_dense(tensor)) shape_ = Shape::of(tensor);
+  if (buffer < 0) {
+    // Not the tensor itself, which may be the result of the node that saves it.
+    kept_ = tensor.requires_grad() && !tensor.is_leaf() ? tensor.tensor_data() : tensor;
+    return;
+  }
+  ticket_ = pass_->tape.tickets.size();
+  const bool fractional = tensor.is_floating_point() || tensor.is_complex();
+  pass_->tape.tickets.push_back({buffer, int64_t(at::sequence_number::peek()) - 1, fractional});
+}
+
+Saved::~Saved() {
+  if (ticket_ < 0) return;
+  std::lock_guard lock(tape_mutex);
+  Tape& tape = pass_->tape;
+  tape.tickets[ticket_].alive = false;
+  Buffer& buffer = tape.buffers[tape.tickets[ticket_].buffer];
+  const Value& value = tape.values[buffer.value];
+  if (--buffer.tickets == 0 && value.fixed() && !value.source) tape.drop(buffer.value);
+  pass_->finish(ticket_);
+}
+
+at::Tensor Saved::unpack() {
+  // Hooks turn autograd's own check off.
+  TORCH_CHECK(counter_.current_version() == version_,
+              "one of the variables needed for gradient computation has been modified by an inplace operation: a "
+              "tensor of shape ",
+              shape_ ? c10::IntArrayRef(shape_->geometry.sizes) : c10::IntArrayRef(), " is at version ",
+              counter_.current_version(), "; expected version ", version_, " instead.");
+  std::lock_guard lock(tape_mutex);
+  c10::impl::ExcludeDispatchKeyGuard unrecorded(kTapeKey);
+  if (ticket_ < 0) {
+    const bool rehearsing = pass_->recorder && pass_->recorder->stopped();
+    const size_t nbytes = shape_ ? shape_->geometry.footprint().end : 0;
+    return rehearsing && shape_ && kept_.storage().nbytes() < nbytes ? shape_->over(zeroed(nbytes, kept_.device()))
+                                                                     : kept_;
+  }
+  auto tensor = shape_->over(pass_->redeem(ticket_));
+  tensor.unsafeGetTensorImpl()->set_version_counter(counter_);
+  return tensor;
+}
+
+}  // namespace memkit::checkpoint

@@ -1,0 +1,85 @@
+// One forward and backward pass: hands autograd its saved tensors, and carries out a schedule on the way.
+#pragma once
+
+#include "torch/checkpoint/recorder.h"
+
+namespace memkit::checkpoint {
+
+// The backward pass as a series of stops, one for each autograd node that has tickets.
+struct Schedule {
+  enum Verb { kRun, kPark, kFetch };
+  struct Action {
+    Verb verb;
+    int subject;  // An operator to run, or a value to move.
+    std::vector<int> drops;
+  };
+  struct Stop {
+    std::vector<Action> actions;
+    std::vector<int> tickets, drops;
+  };
+
+  std::vector<int> kept;
+  std::vector<Stop> stops;
+};
+
+// For each stop that was reached: the peak since the one before, and the peak of its own actions.
+struct Readings {
+  std::vector<std::tuple<int, int64_t, int64_t>> rows;
+};
+
+class Pass {
+ public:
+  Pass(c10::Device device, int64_t budget, std::vector<std::shared_ptr<Guide>> guides, bool trial);
+
+  // Equal for passes that one plan serves.
+  size_t signature() const;
+  // The values that a schedule can start from: those in memory, and those that are parked.
+  std::pair<std::vector<int>, std::vector<int>> present();
+  std::vector<int> buffers_held_by_program() const;
+  // Drops all that the schedule does not start from.
+  std::shared_ptr<Readings> follow(std::shared_ptr<const Schedule> schedule);
+  // Lets autograd's nodes be called before the backward pass, to measure them. These tickets give zeros if need be.
+  void rehearse(const std::vector<int>& tickets);
+  void close();
+
+  Tape tape;
+  std::optional<Recorder> recorder;
+  std::function<void(bool keeps_graph)> on_backward;
+
+ private:
+  friend class Saved;
+
+  c10::Storage redeem(int ticket);
+  void finish(int ticket);
+  void advance_to(int stop);
+  void leave_stop();
+  void perform(const Schedule::Action& action);
+
+  std::shared_ptr<const Schedule> schedule_;
+  std::shared_ptr<Readings> readings_;
+  std::vector<int> stop_of_ticket_;
+  std::vector<bool> finished_;  // For each ticket.
+  int stop_ = 0;                // The first that has not been left.
+  bool arrived_ = false;        // Whether its actions are done.
+  int graph_task_ = -1;
+  std::unordered_map<int, c10::Storage> stand_ins_;  // By buffer.
+};
+
+// What autograd keeps in place of a tensor.
+class Saved {
+ public:
+  Saved(std::shared_ptr<Pass> pass, const at::Tensor& tensor);
+  Saved(const Saved&) = delete;
+  ~Saved();
+  at::Tensor unpack();
+
+ private:
+  std::shared_ptr<Pass> pass_;
+  int ticket_ = -1;
+  at::Tensor kept_;
+  std::optional<Shape> shape_;
+  c10::VariableVersion counter_;
+  uint32_t version_;
+};
+
+}  // namespace memkit::checkpoint

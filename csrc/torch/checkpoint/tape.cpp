@@ -1,0 +1,147 @@
+#include "torch/checkpoint/tape.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/core/StreamGuard.h>
+
+#include <map>
+#include <set>
+
+#include "torch/compat.h"
+#include "torch/current_stream.h"
+
+namespace memkit::checkpoint {
+
+at::Tensor bytes_of(const c10::Storage& storage) {
+  return Geometry::contiguous({int64_t(storage.nbytes())}, c10::kByte).over(storage);
+}
+
+c10::Storage copy_of(const c10::Storage& storage) {
+  c10::impl::ExcludeDispatchKeyGuard unrecorded(kTapeKey);
+  return bytes_of(storage).clone().storage();
+}
+
+int64_t Buffer::count_versions() const {
+  int64_t sum = 0;
+  for (const auto& counter : counters) sum += counter.current_version();
+  return sum;
+}
+
+Tape::Tape(c10::Device device, int64_t budget)
+    : device(device),
+      stream(current_stream(device)),
+      budget(budget),
+      first_node(at::sequence_number::peek()),
+      meter(device) {}
+
+Buffer* Tape::find(const at::Tensor& tensor) {
+  auto found = buffer_of.find(tensor.storage().unsafeGetStorageImpl());
+  return found == buffer_of.end() ? nullptr : &buffers[found->second];
+}
+
+// The weak reference keeps the address, and so the key, from being reused.
+int Tape::add_buffer(const c10::Storage& storage, int born) {
+  buffers.push_back({storage.getWeakStorageImpl(), storage.nbytes(), storage.device() == device ? born : -1});
+  return buffer_of[storage.unsafeGetStorageImpl()] = buffers.size() - 1;
+}
+
+int Tape::add_value(int buffer, int producer) {
+  values.push_back({buffer, producer});
+  return buffers[buffer].value = values.size() - 1;
+}
+
+void Tape::hold(int index, c10::Storage storage) {
+  Value& value = values[index];
+  const Buffer& buffer = buffers[value.buffer];
+  if (buffer.ours() && !buffer.emptied) held_bytes += (int64_t(bool(storage)) - bool(value.held)) * buffer.nbytes;
+  value.held = std::move(storage);
+}
+
+void Tape::drop(int value) { hold(value, {}); }
+
+void Tape::fix(Buffer& buffer) {
+  Value& value = values[buffer.value];
+  value.producer = -1;
+  value.blank = false;
+  if (!value.held && (value.source || buffer.tickets)) hold(buffer.value, buffer.storage.lock());
+}
+
+bool Tape::program_holds(const Buffer& buffer) const {
+  const auto& held = values[buffer.value].held;
+  if (held.unsafeGetStorageImpl() == buffer.storage._unsafe_get_target()) return compat::has_other_owners(held);
+  return !buffer.storage.expired();
+}
+
+bool Tape::is_stale(int index) const {
+  const Value& value = values[index];
+  const Buffer& buffer = buffers[value.buffer];
+  if (value.lost || (value.held && value.held.nbytes() < buffer.nbytes)) return true;
+  return buffer.value == index && !buffer.emptied && buffer.count_versions() != buffer.versions;
+}
+
+void Tape::run(int position, std::vector<c10::Storage> inputs, const std::function<void(int, c10::Storage)>& receive) {
+  const Op& op = ops[position];
+  const auto& operands = op.call.operands;
+  c10::StreamGuard on_its_stream(stream);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!values[operands[i].value].fixed()) {
+      if (operands[i].result >= 0) drop(operands[i].value);
+      continue;
+    }
+    TORCH_CHECK(!is_stale(operands[i].value), "auto_checkpoint cannot run ", op.call.op.operator_name(),
+                " again: its input of shape ", c10::IntArrayRef(operands[i].shape.geometry.sizes),
+                " has been modified by an inplace operation, or freed, since the forward pass. Change weights and "
+                "inputs only after backward().");
+    if (operands[i].result >= 0) inputs[i] = copy_of(inputs[i]);
+  }
+  const auto results = op.call.run(inputs, device);
+  auto give = [&](int index, const c10::Storage& storage) {
+    if (index < 0 || values[index].fixed()) return;
+    Buffer& buffer = buffers[values[index].buffer];
+    TORCH_CHECK(storage.nbytes() == buffer.nbytes, "auto_checkpoint ran ", op.call.op.operator_name(),
+                " again, and its result had ", storage.nbytes(), " bytes instead of ", buffer.nbytes, ".");
+    if (buffer.value == index && buffer.count_versions() != buffer.versions) {
+      buffer.rewritten = true;
+      buffer.versions = buffer.count_versions();
+    }
+    receive(index, storage);
+  };
+  for (size_t i = 0; i < operands.size(); ++i) give(operands[i].result, inputs[i]);
+  for (size_t i = 0; i < results.size(); ++i) give(op.results[i], results[i].storage());
+}
+
+c10::Storage Tape::obtain(int wanted, bool cache) {
+  if (values[wanted].held && !is_stale(wanted)) return values[wanted].held;
+  // Its own references, because an allocation on the way may make the tape drop what it holds.
+  std::map<int, c10::Storage> have;
+  std::map<int, int> last_read;
+  std::set<int> needed;
+  for (std::vector<int> open{wanted}; !open.empty();) {
+    const int index = open.back();
+    open.pop_back();
+    const Value& value = values[index];
+    if (have.contains(index)) continue;
+    if (!value.fixed() && is_stale(index)) drop(index);
+    if (value.fixed() || value.held) {
+      have[index] = value.held;
+    } else if (needed.insert(value.producer).second) {
+      for (const auto& operand : ops[value.producer].call.operands) {
+        open.push_back(operand.value);
+        last_read[operand.value] = std::max(last_read[operand.value], value.producer);
+      }
+    }
+  }
+  for (int position : needed) {
+    std::vector<c10::Storage> inputs;
+    for (const auto& operand : ops[position].call.operands) inputs.push_back(have.at(operand.value));
+    for (const auto& operand : ops[position].call.operands)
+      if (last_read[operand.value] == position) have.erase(operand.value);
+    run(position, std::move(inputs), [&](int index, c10::Storage storage) {
+      const Buffer& buffer = buffers[values[index].buffer];
+      if (cache && buffer.tickets && buffer.value == index && !values[index].held) hold(index, storage);
+      if (index == wanted || last_read.contains(index)) have[index] = std::move(storage);
+    });
+  }
+  return have.at(wanted);
+}
+
+}  // namespace memkit::checkpoint

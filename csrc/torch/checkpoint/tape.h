@@ -1,0 +1,118 @@
+// The record of one forward pass: its operators, and the contents of every storage that they touched.
+//
+// Autograd saves tickets in place of tensors. The tape can therefore drop any value at any time, and make it again by
+// running operators, never Python. It decides nothing: what to keep, and when to recompute, are given to it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <unordered_map>
+
+#include "torch/checkpoint/call.h"
+#include "torch/fork_safe_mutex.h"
+#include "torch/meter/meter.h"
+
+namespace memkit::checkpoint {
+
+// Guards every tape: tickets die, and backward passes run, on any thread.
+inline ForkSafeMutex& tape_mutex = *new ForkSafeMutex;
+
+// A storage. Positions are indices of operators.
+struct Buffer {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  size_t nbytes;
+  int born = -1;      // Or -1 if it is not this pass's own: a weight, an input, or on another device.
+  int released = -1;  // The first position at which the program no longer held it.
+  int value = -1;     // What is in it now.
+  int tickets = 0;
+  bool written = false;
+  bool rewritten = false;  // After the forward pass.
+  bool differentiable = false;
+  bool emptied = false;  // By its owner, who fills it again for the backward pass, as FSDP does.
+  std::vector<c10::VariableVersion> counters;
+  int64_t versions = 0;  // Their sum, after the last write that the tape saw.
+
+  int64_t count_versions() const;
+  // Whether the storage that the forward pass made is still there, as it was.
+  bool is_intact() const { return !storage.expired() && count_versions() == versions && !rewritten; }
+  bool ours() const { return born >= 0; }
+};
+
+// The contents of a buffer between two writes.
+struct Value {
+  int buffer;
+  int producer = -1;    // Or -1 if it cannot be made again.
+  bool source = false;  // An operator that can run again reads it.
+  bool blank = false;
+  bool lost = false;  // Overwritten unseen, though it cannot be made again.
+  bool used_in_forward = false;
+  std::optional<size_t> digest;
+  c10::Storage held;
+  at::Tensor parked;
+
+  bool fixed() const { return producer < 0; }
+};
+
+struct Op {
+  Call call;
+  bool repeatable = false;
+  bool foreign_hooks = false;  // Someone else packed what its node saved.
+  bool opaque = false;         // That, or its tensors are not all dense and on the tape's device.
+  bool after_emptying = false;
+  int64_t node = -1;                               // The sequence number of the latest autograd node.
+  size_t structure = 0, shapes = 0, elements = 0;  // A hash without the sizes, a hash of them, and their sum.
+  std::vector<int> results;                        // For each tensor returned, its new value or -1.
+  std::vector<Geometry> result_shapes;
+  int64_t workspace = 0;
+  int64_t unexplained = 0;
+};
+
+// Stands for a saved tensor in one of our buffers.
+struct Ticket {
+  int buffer;
+  int64_t node;
+  bool fractional;
+  bool alive = true;
+};
+
+struct Tape {
+  Tape(c10::Device device, int64_t budget);
+
+  // The buffer of a dense tensor, if the tape has met it.
+  Buffer* find(const at::Tensor& tensor);
+  int add_buffer(const c10::Storage& storage, int born);
+  int add_value(int buffer, int producer);
+
+  void hold(int value, c10::Storage storage);
+  void drop(int value);
+  // Gives up on making the buffer's value again.
+  void fix(Buffer& buffer);
+  // Whether anything but the tape has the buffer's storage.
+  bool program_holds(const Buffer& buffer) const;
+  // Whether the value has been written over since the forward pass saw it.
+  bool is_stale(int value) const;
+
+  // Runs an operator again on `inputs`, one for each operand, and gives each value that it makes to `receive`.
+  void run(int position, std::vector<c10::Storage> inputs, const std::function<void(int, c10::Storage)>& receive);
+  // The value's bytes, made from whatever is held if need be. With `cache`, saved values met on the way are held.
+  c10::Storage obtain(int value, bool cache = false);
+
+  const c10::Device device;
+  const c10::Stream stream;
+  const int64_t budget, first_node;
+  meter::Meter meter;
+  std::vector<Buffer> buffers;
+  std::vector<Value> values;
+  std::vector<Op> ops;
+  std::vector<Ticket> tickets;
+  std::unordered_map<const c10::StorageImpl*, int> buffer_of;
+  int64_t held_bytes = 0;
+  // Copy bytes to pinned memory, and back.
+  std::function<at::Tensor(at::Tensor)> park, fetch;
+};
+
+at::Tensor bytes_of(const c10::Storage& storage);
+c10::Storage copy_of(const c10::Storage& storage);
+
+}  // namespace memkit::checkpoint

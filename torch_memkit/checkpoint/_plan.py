@@ -1,0 +1,177 @@
+"""`auto_checkpoint`, and the plan that it returns."""
+
+import collections
+import functools
+import inspect
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_memkit import _native
+from torch_memkit._compat import autograd
+from torch_memkit._sizes import Size, format_size, parse_size
+from torch_memkit.checkpoint._driver import Driver
+from torch_memkit.checkpoint._schedules import all_nodes
+from torch_memkit.checkpoint._trial import sharing_tensors, state_restored
+
+
+def auto_checkpoint(
+    model: torch.nn.Module,
+    budget: Size,
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    offload: bool = False,
+) -> "CheckpointPlan":
+    """Make each forward and backward pass of `model` fit in `budget`, recomputing as little as possible. In place.
+
+    With example `args` or `kwargs` it plans at once, and otherwise on first use. It plans again whenever the shapes or
+    the operators change. With `offload`, activations on an accelerator may also wait in pinned memory.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"auto_checkpoint needs a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(args, Mapping | str) or not isinstance(args, Sequence | torch.Tensor | None):
+        raise TypeError(f"args must be a tuple of inputs or one tensor, not {type(args).__name__}. Names go in kwargs.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a mapping of inputs, not {type(kwargs).__name__}.")
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    _native.extension()
+    forward = _Forward(model, Driver(parse_size(budget), offload))
+    previous = vars(model).get("forward")
+    vars(model)["forward"] = forward
+    if args is not None or kwargs is not None:
+        positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+        try:
+            forward.try_out(model, *sharing_tensors((positional, dict(kwargs or {}))))
+        except BaseException:
+            _put_back(model, previous)
+            raise
+    if isinstance(previous, _Forward):
+        previous.driver = None
+    return CheckpointPlan(forward)
+
+
+class CheckpointPlan:
+    """Describes the latest pass, or the example. Print it to see what is kept and what is recomputed."""
+
+    def __init__(self, forward: "_Forward") -> None:
+        assert forward.driver is not None
+        self._forward, self._driver = forward, forward.driver
+
+    @property
+    def predicted_peak(self) -> int | None:
+        """In bytes, or None before there is a plan."""
+        outlook = self._driver.latest
+        if outlook is None:
+            return None
+        held = outlook.situation.held if outlook.held is None else outlook.held
+        problem, schedule = (
+            outlook.workload.known_problem(outlook.situation._replace(held=held)),
+            outlook.course.route.schedule,
+        )
+        profile, count = problem.lifetimes(schedule).profile(), len(problem.graph.forward)
+        if outlook.hoarded:
+            profile[:count] = problem.lifetimes(all_nodes(problem.graph)).profile()[:count]
+        return min(max(profile), self._driver.budget) if outlook.hoarded else max(profile)
+
+    @property
+    def extra_flops(self) -> int | None:
+        """The FLOPs that each pass spends on recomputing, or None before there is a plan."""
+        return None if self._driver.latest is None else self._driver.latest.planned.extra_flops
+
+    def remove(self) -> None:
+        """Go back to plain training."""
+        self._forward.driver = None
+        model = self._forward.model()
+        if model is not None and vars(model).get("forward") is self._forward:
+            _put_back(model, self._forward.inner)
+
+    def __repr__(self) -> str:
+        heading, outlook = f"Checkpoint plan for a budget of {format_size(self._driver.budget)}", self._driver.latest
+        if outlook is None:
+            return f"{heading}: made on first use."
+        graph, route = outlook.workload.graph, outlook.planned.route
+        original = {twin: value for value, twin in graph.parked.items()}
+        tables: list[dict[str, list[int]]] = [collections.defaultdict(list) for _ in range(3)]
+        kept, parked, again = tables
+        for value in sorted(route.kept):
+            made = original.get(value, value)
+            (parked if value in original else kept)[graph.ops[graph.producer[made]].name].append(graph.size(made))
+        for buffer in sorted({*graph.permanent, *(buffer for node in graph.nodes[1:] for buffer in node.fixed)}):
+            if graph.buffers[buffer].size:
+                kept["(cannot be recomputed)"].append(graph.buffers[buffer].size)
+        for op in (graph.ops[entry] for entry in route.schedule if entry >= 0):
+            if op.verb == "run":
+                again[op.name].append(op.flops)
+        lines = [f"{heading}: peak {format_size(self.predicted_peak or 0)}, {_flops(self.extra_flops or 0)} extra."]
+        lines += _section("Kept", kept, format_size) + _section("Recomputed", again, _flops)
+        return "\n".join(lines + (_section("Parked in pinned memory", parked, format_size) if parked else []))
+
+
+def _section(title: str, rows: Mapping[str, list[int]], show: Callable[[int], str]) -> list[str]:
+    ordered = sorted(rows.items(), key=lambda row: -sum(row[1]))
+    return [
+        f"{title}:{'' if rows else ' nothing'}",
+        *(f"{show(sum(r)):>14} {len(r):>5} × {name}" for name, r in ordered),
+    ]
+
+
+def _flops(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.1f} {' kMGT'[power]}FLOP" if power else f"{count} FLOP"
+
+
+def _put_back(model: torch.nn.Module, forward: Callable[..., Any] | None) -> None:
+    if forward is None:
+        del vars(model)["forward"]
+    else:
+        vars(model)["forward"] = forward
+
+
+class _Forward:
+    """Stands in for `model.forward`. Hooks would miss wrappers that call that directly, as PEFT does."""
+
+    def __init__(self, model: torch.nn.Module, driver: Driver) -> None:
+        inner = vars(model).get("forward")
+        self.inner: Callable[..., Any] | None = inner.inner if isinstance(inner, _Forward) else inner
+        self.model = weakref.ref(model)  # So that dropping the model frees it at once.
+        self.driver: Driver | None = driver
+        self.__signature__ = inspect.signature(self.__wrapped__)
+        self.__name__ = "forward"
+        self._trial = False
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        model = self.model()
+        if model is None:
+            raise ReferenceError("this is the forward method of a model that no longer exists.")
+        return self.inner or types.MethodType(type(model).forward, model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call, model = functools.partial(self.__wrapped__, *args, **kwargs), self.model()
+        if self.driver is None or model is None or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return call()
+        if _native.extension().Pass.is_recording() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return call()
+        if not autograd.saved_tensor_hooks_are_free():
+            warnings.warn("auto_checkpoint does nothing under other saved-tensor hooks or torch.func.", stacklevel=2)
+            return call()
+        return self.driver.run(model, call, (args, kwargs), self._trial)
+
+    def try_out(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._trial = True
+        try:
+            with state_restored(model), torch.enable_grad():
+                model(*args, **kwargs)
+        finally:
+            self._trial = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, or a saved one, is a plain one."""
+        model = self.model()
+        return functools.partial, (self.inner,) if self.inner else (type(model).forward, model)  # type: ignore[union-attr]

@@ -1,0 +1,96 @@
+"""The cheapest schedule that can be found within a budget. Pure: a problem in, a checked route out."""
+
+import functools
+import math
+from collections.abc import Set
+from typing import NamedTuple
+
+from torch_memkit.checkpoint._chain import Chain
+from torch_memkit.checkpoint._graph import Problem, Schedule
+from torch_memkit.checkpoint._refine import refine
+from torch_memkit.checkpoint._schedules import all_nodes, check, from_nothing, trim
+
+# Budgets are rounded down to a ladder whose rungs are this far apart.
+_RUNG = 1.01
+
+
+class Route(NamedTuple):
+    schedule: Schedule
+    kept: frozenset[int]
+    peak: int
+    solved: Schedule  # Before refining, which may have used up the room that starting from nothing takes.
+
+
+class Planner:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.plain = self._route(all_nodes(problem.graph))
+
+    @property
+    def smallest_budget(self) -> int:
+        return min(self._tightest.peak, self.plain.peak)
+
+    def plan(self, budget: int) -> Route | None:
+        """A lower budget never gives a higher peak: a rung's route is used only if the rung below could not hold it."""
+        if self.plain.peak <= budget:
+            return self.plain
+        floor = self._tightest.peak
+        if floor > budget:
+            return None
+        rungs = [min(int(floor * _RUNG**step), budget) for step in range(int(math.log(budget / floor, _RUNG)) + 1)]
+        while len(rungs) > 1:
+            route = self._attempt(rungs.pop())
+            if route.peak > rungs[-1]:
+                return route
+        return self._refined(self._tightest.solved, floor)
+
+    def restart(self, route: Route, budget: int, present: Set[int]) -> Route:
+        """A route for the backward pass alone, when the forward pass did not keep all that `route` starts with."""
+        problem, graph = self.problem, self.problem.graph
+        for schedule in (route.schedule, route.solved, None):
+            cold = self._from_nothing(self._tightest.solved if schedule is None else schedule, present)
+            if max(problem.backward_profile(cold)) <= budget:
+                break
+        refined = self._route(refine(problem, cold, budget, present), cold)
+        assert refined.kept <= present & graph.final
+        return refined._replace(peak=max(problem.backward_profile(refined.schedule)))
+
+    def _from_nothing(self, schedule: Schedule, present: Set[int]) -> Schedule:
+        graph = self.problem.graph
+        return from_nothing(graph, schedule, {v for v in present if graph.buffer_of[v] in self.problem.held})
+
+    @functools.cached_property
+    def _chain(self) -> Chain:
+        return Chain(self.problem)
+
+    @functools.cached_property
+    def _tightest(self) -> Route:
+        low, high = 0, max(self.plain.peak, 1)
+        while (schedule := self._chain.solve(high)) is None:
+            low, high = high, 2 * high
+        while high - low > max(high // 200, 1):
+            if (tighter := self._chain.solve(middle := (low + high) // 2)) is None:
+                low = middle
+            else:
+                high, schedule = middle, tighter
+        route = self._route(schedule)
+        cold = self._from_nothing(schedule, self.problem.graph.final)
+        return route._replace(peak=max(route.peak, *self.problem.backward_profile(cold)))
+
+    def _attempt(self, budget: int) -> Route:
+        # The chain is a model. Where the simulator finds more than it did, it is asked again for less.
+        asked = budget
+        while asked > 0 and (schedule := self._chain.solve(asked)) is not None:
+            excess = self.problem.lifetimes(schedule).peak() - budget
+            if excess <= 0:
+                return self._refined(schedule, budget)
+            asked -= max(excess, budget // 100)
+        return self._refined(self._tightest.solved, budget)
+
+    def _refined(self, schedule: Schedule, budget: int) -> Route:
+        return self._route(refine(self.problem, schedule, budget), schedule)
+
+    def _route(self, schedule: Schedule, solved: Schedule | None = None) -> Route:
+        schedule, kept = trim(self.problem.graph, schedule)
+        check(self.problem.graph, schedule, kept)
+        return Route(schedule, kept, self.problem.lifetimes(schedule).peak(), solved or schedule)

@@ -1,0 +1,72 @@
+"""Spending the memory that the solver's rounding and whole-stage choices leave over."""
+
+import collections
+from collections.abc import Set
+from typing import NamedTuple
+
+from torch_memkit.checkpoint._graph import Problem, Schedule
+from torch_memkit.checkpoint._schedules import trim
+
+
+class _Saving(NamedTuple):
+    """An operator that need not run again, if earlier copies of its results are kept until then."""
+
+    place: int  # In the schedule.
+    cost: int
+    extensions: list[tuple[int, int]]  # From which step, and how many bytes.
+
+
+def refine(problem: Problem, schedule: Schedule, budget: int, present: Set[int] | None = None) -> Schedule:
+    """Takes operators out for as long as the budget allows, those that save most for each byte first.
+
+    With `present`, the forward pass is over, and has left just those values.
+    """
+    start = len(problem.graph.forward)
+    while True:
+        profile = problem.lifetimes(schedule).profile()
+        if present is not None:
+            profile[:start] = [-budget] * start
+        removed = set()
+        savings = _savings(problem, schedule, problem.graph.final if present is None else present)
+        for saving in sorted(savings, key=lambda s: -s.cost / (sum(size for _, size in s.extensions) + 1)):
+            first, end = min(step for step, _ in saving.extensions), start + saving.place
+            size = sum(size for _, size in saving.extensions)
+            if size == 0 or max(profile[first:end], default=0) + size <= budget:
+                removed.add(saving.place)
+                for step, nbytes in saving.extensions:
+                    profile[step:end] = [live + nbytes for live in profile[step:end]]
+        if not removed:
+            return schedule
+        schedule = trim(problem.graph, [entry for index, entry in enumerate(schedule) if index not in removed])[0]
+
+
+def _savings(problem: Problem, schedule: Schedule, keepable: Set[int]) -> list[_Saving]:
+    graph, start = problem.graph, len(problem.graph.forward)
+    maker: dict[int, int] = {}
+    free_from: dict[int, int] = {}  # The step after the latest use of each value's latest copy.
+    earlier: dict[tuple[int, int], int | None] = {}
+    readers: dict[int, set[int]] = collections.defaultdict(set)
+    results: dict[int, set[int]] = collections.defaultdict(set)
+    for index, entry in enumerate(schedule):
+        for value in graph.reads(entry):
+            if value in maker:
+                readers[maker[value]].add(index)
+                results[maker[value]].add(value)
+            free_from[value] = start + index + 1
+        for value in graph.ops[entry].makes if entry >= 0 else ():
+            from_forward = graph.buffers[graph.buffer_of[value]].released if value in keepable else None
+            earlier[index, value] = free_from.get(value, from_forward) if value in graph.final else None
+            maker[value], free_from[value] = index, start + index + 1
+
+    savings = []
+    cost: dict[int, int] = collections.defaultdict(int)
+    for index, entry in enumerate(schedule):
+        if entry < 0:
+            continue
+        cost[index] += graph.ops[entry].cost
+        if len(readers[index]) == 1:  # It goes when its one reader does.
+            cost[min(readers[index])] += cost[index]
+        extensions = [(step, graph.size(v)) for v in results[index] if (step := earlier[index, v]) is not None]
+        if extensions and len(extensions) == len(results[index]):
+            savings.append(_Saving(index, cost[index], extensions))
+    return savings
