@@ -90,7 +90,7 @@ class Driver:
             self._warned = True
             warnings.warn(
                 f"auto_checkpoint measured a peak of {format_size(peak)}, over the budget of "
-                f"{format_size(self.budget)}. Work outside the model, such as the loss, leaves too little for any plan.",
+                f"{format_size(self.budget)}. Work outside the model, such as the loss, leaves too little room.",
                 stacklevel=5,
             )
 

@@ -26,8 +26,6 @@ void tape_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
   active_recorder ? active_recorder->record(op, keys, *stack) : op.redispatchBoxed(keys, stack);
 }
 
-size_t saved_hook_depth() { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); }
-
 // The forward of a custom autograd Function, which is where foreign kernels and compiled code run.
 bool in_custom_function() { return !c10::AutogradState::get_tls_state().get_fw_grad_mode(); }
 
@@ -54,7 +52,6 @@ Recorder::Recorder(Tape& tape, std::vector<std::shared_ptr<Guide>> guides, bool 
     : keeper(tape, std::move(guides), !trial),
       tape_(tape),
       trial_(trial),
-      hook_depth_(saved_hook_depth()),
       graph_task_(torch::autograd::get_current_graph_task_id()) {
   [[maybe_unused]] static auto* registration = new auto(c10::Dispatcher::singleton().registerFallback(
       kTapeKey, c10::KernelFunction::makeFromBoxedFunction<&tape_kernel>(), "torch-memkit"));
@@ -233,7 +230,7 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   Op op{{handle, arguments.vec(), {}, Settings::current(tape_.device)}};
   op.node = int64_t(at::sequence_number::peek()) - 1;
   op.structure = op.shapes = traits.hash;
-  op.opaque = op.foreign_hooks = saved_hook_depth() != hook_depth_;
+  op.opaque = op.foreign_hooks = at::SavedTensorDefaultHooks::get_tls_state().stack.size() > 1;
   op.after_emptying = std::exchange(emptied_, false);
   op.unexplained = unexplained();
   const bool in_plain_backward = !op.call.settings.grad && torch::autograd::get_current_graph_task_id() != graph_task_;

@@ -43,7 +43,6 @@ class Recorder {
 
   Tape& tape_;
   const bool trial_;
-  const size_t hook_depth_;
   const int graph_task_;
   std::optional<c10::impl::IncludeDispatchKeyGuard> key_;
   std::optional<ModesGuard> eager_;
