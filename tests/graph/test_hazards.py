@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_memkit as memkit
-from tests.graph.support import assert_same_tree, check, names, trace, waste
+from tests.graph.support import assert_same_tree, check, names, outcome, trace, waste
 
 LOG = []
 
@@ -51,6 +51,15 @@ def test_two_random_operators_keep_their_order():
 
     check(trace(program), torch.randn(8))
     check(make_fx(program)(torch.randn(8)), torch.randn(8))
+
+
+@pytest.mark.parametrize("settings", [lambda size: (0.5, size > 8), lambda size: ((size - 8) / 16, True)])
+def test_a_dropout_that_draws_only_for_other_sizes_keeps_its_place(settings):
+    def program(x):
+        return F.dropout(x.repeat(1000), *settings(x.size(0))), torch.rand_like(waste(x.repeat(4)))
+
+    module, x = trace(program), torch.randn(12)
+    assert_same_tree(outcome(memkit.schedule(module, x[:8]), [x]), outcome(module, [x]))
 
 
 def test_a_private_generator_is_not_advanced_and_its_draws_keep_their_order():
@@ -263,6 +272,15 @@ def test_the_result_of_unknown_code_may_be_any_tensor():
     check(module, torch.randn(8), improves=False)
     next(node for node in module.graph.nodes if node.target is unknown).meta["val"] = torch.empty(8)
     assert check(module, torch.randn(8)).meta["fixed_nodes"] == ["unknown"]
+
+
+@torch.no_grad()
+def test_a_graph_with_weights_is_still_scheduled_after_unknown_code():
+    def program(x, weight):
+        call(unknown, x)
+        return waste(x * weight)
+
+    check(trace(program), torch.randn(8), nn.Parameter(torch.randn(8)))
 
 
 def test_a_list_that_the_graph_changes_is_not_trusted():

@@ -11,6 +11,7 @@ from torch_memkit.graph._exact import search
 from torch_memkit.graph._heuristics import heuristic_orders
 from torch_memkit.graph._plan import best_order
 from torch_memkit.graph._problem import Access, Precedence
+from torch_memkit.graph._refine import refine
 
 
 def random_problem(seed, count):
@@ -101,9 +102,20 @@ def test_a_tree_is_reduced_branch_by_branch():
     assert memory.peak(best_order(accesses, [memory])) == 100 * (depth + 2)
 
 
+def test_the_search_around_the_peak_improves_on_the_heuristics_of_a_large_graph():
+    gains = []
+    for seed in range(3):
+        accesses, memory = random_problem(seed, 200)
+        start = min(heuristic_orders(memory, Precedence(accesses)), key=memory.peak)
+        refined = refine(memory, Precedence(accesses), start)
+        assert is_legal(accesses, refined)
+        gains.append(memory.peak(start) - memory.peak(refined))
+    assert min(gains) >= 0 and max(gains) > 0
+
+
 @pytest.mark.slow
 def test_a_chain_far_deeper_than_the_stack_is_planned():
     layers = 10_000
     nodes = [(100, [layer - 1] if layer else []) for layer in range(layers)]
     accesses, memory = problem_of([*nodes, *((0, [layer]) for layer in range(layers)), (0, range(layers, 2 * layers))])
-    assert {memory.peak(order) for order in heuristic_orders(memory, Precedence(accesses))} >= {200}
+    assert min(map(memory.peak, heuristic_orders(memory, Precedence(accesses)))) == 200

@@ -103,7 +103,7 @@ def test_the_argument_is_left_alone_and_its_weights_are_shared():
     assert isinstance(scheduled, fx.GraphModule) and names(scheduled) != names(module)
     assert (module.code, names(module), module.meta) == (code, names(before), {})
     assert module.graph.owning_module is module
-    assert torch.equal(module.ranges, before.ranges)
+    assert_same_module(module, before)
     assert [tensor._version for tensor in module.state_dict().values()] == versions
     assert list(map(id, scheduled.parameters())) == list(map(id, module.parameters()))
 
@@ -264,6 +264,12 @@ def test_bad_input_is_an_error_that_names_the_cause():
         memkit.schedule(module, torch.ones(2))
     with pytest.raises(ValueError, match=r"does not run on the example inputs. Node 'matmul'"):
         memkit.schedule(module, torch.ones(2, 3), torch.ones(4, 5))
+    with pytest.raises(ValueError, match=r"Node 'matmul'.*device"):
+        memkit.schedule(module, torch.ones(2), torch.ones(2, device="meta"))
+    with pytest.raises(ValueError, match=r"Node 'layers_0'.*tuple"):
+        memkit.schedule(trace(Observed()), (torch.ones(2, 32),))
+    with pytest.raises(TypeError, match=r"'x_1' was traced as a tensor, but its example is a str"):
+        memkit.schedule(make_fx(waste)(torch.ones(2)), "x")
     x, _, product, _ = module.graph.nodes
     product.append(x)
     with pytest.raises(ValueError, match=r"not valid.*used before it has been defined"):

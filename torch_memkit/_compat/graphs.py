@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Set
 from typing import Any, TypeVar
 
@@ -17,16 +18,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 _Module = TypeVar("_Module", bound=GraphModule)
+_FAKE_LIMITS = re.compile(r"fake|\bmeta\b|symbolic|Sym(Int|Float|Bool)|subclass|data pointer|not allocated", re.I)
+
+
+def _those_of(owner: object, *names: str) -> set[Any]:
+    """One that a version of torch lacks is in no graph, and must not stop the import."""
+    return {getattr(owner, name) for name in names if hasattr(owner, name)}
+
 
 set_grad_enabled = torch._C._set_grad_enabled
 enter_autocast = torch.amp._enter_autocast  # type: ignore[attr-defined]
 exit_autocast = torch.amp._exit_autocast  # type: ignore[attr-defined]
-assertions = {torch._assert, torch._check, torch._check_index, torch._check_is_size, torch._check_value}
+assertions = _those_of(torch, "_assert", "_check", "_check_index", "_check_is_size", "_check_value")
 # Where the public functions over tensors are defined, in C++ and in Python.
 builtin_homes = {"torch", "torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"}
 python_homes = {"torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal"}
-# What Dynamo writes for `tensor.data`, and for the line that many torch functions begin with.
-harmless_functions = {torch._C._autograd._get_data_attr, torch._C._log_api_usage_once}  # type: ignore[attr-defined]
+# What Dynamo writes for `tensor.data`, for `math.sqrt`, and for the line that many torch functions begin with.
+harmless_functions = _those_of(torch._C._autograd, "_get_data_attr") | _those_of(torch, "_sym_sqrt")
+harmless_functions |= _those_of(torch._C, "_log_api_usage_once")
 
 
 class OperatorWatcher(TorchDispatchMode):
@@ -59,7 +68,14 @@ def is_limit_of_fakes(error: Exception) -> bool:
     """Whether `error` says only that fake tensors cannot do something."""
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-    return type(error).__module__ == fake_tensor.__name__ or isinstance(error, GuardOnDataDependentSymNode)
+    message = str(error)
+    if "two different devices" in message or "same device" in message:
+        return False
+    if isinstance(error, TypeError | AttributeError):  # These name the type of every argument, FakeTensor included.
+        return re.search("Sym(Int|Float|Bool)", message) is not None
+    is_theirs = type(error).__module__ == fake_tensor.__name__
+    is_known = isinstance(error, GuardOnDataDependentSymNode | NotImplementedError)
+    return is_theirs or is_known or _FAKE_LIMITS.search(message) is not None
 
 
 def hint(number: Any) -> Any:

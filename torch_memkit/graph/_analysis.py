@@ -15,6 +15,7 @@ from torch_memkit.graph._problem import Access
 from torch_memkit.graph._values import SYMBOLS
 
 # Resources besides memory.
+_BACKWARD = "backward"
 _PLACE = "place"  # Every node reads it, so none can pass a node that writes it.
 _WORLD = "world"  # Generators, output, peers: foreign code may use any of them, so they are one.
 _FAILURE = (
@@ -75,7 +76,9 @@ def _accesses(run: Interpreter, *, hooked: bool) -> list[Access]:
         if not external.isdisjoint(writes):
             reads.add(_FAILURE)
         # Backward adds up a tensor's gradients in the reverse order of its uses, and rounding depends on that order.
-        writes.update(("gradient", None if hooked else group(storage)) for storage in footprint.sources)
+        writes.update(("gradient", group(storage)) for storage in footprint.sources)
+        if hooked and footprint.is_differentiable:
+            writes.add(_BACKWARD)
         if footprint.is_fixed:
             writes.add(_PLACE)
         if footprint.has_effect:
@@ -107,7 +110,7 @@ def _memories(run: Interpreter) -> list[Lifetimes]:
     # What a node saves lives as long as the autograd graph of some result does. Else it dies with the node's value.
     reached, kept = run.outputs | external, set(run.outputs)
     for node, footprint in reversed(footprints.items()):
-        if footprint.sources and not reached.isdisjoint((footprint.results - external) | footprint.writes):
+        if footprint.is_differentiable and not reached.isdisjoint((footprint.results - external) | footprint.writes):
             reached |= footprint.sources
             kept |= footprint.saved
         else:

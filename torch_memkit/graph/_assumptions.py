@@ -15,6 +15,9 @@ from torch_memkit._compat import graphs as compat
 from torch_memkit.graph._trust import is_tensor_function, is_transparent
 from torch_memkit.graph._values import CONSTANTS, is_plain_tensor, items_of
 
+_SCALARS = {type(None), bool, int, float, str}
+_INTEGERS = {int}
+
 
 @dataclass(frozen=True)
 class Assumptions:
@@ -50,15 +53,21 @@ class Assumptions:
 
 def describe(value: Any, tensors: list[torch.Tensor]) -> Any:
     """All that decides what a node writes or draws. Sizes, strides and dtypes do not. Adds the tensors to `tensors`."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, torch.Tensor) and is_plain_tensor(value):
+    # This runs for every setting of every layer in each call, hence the shortcuts.
+    kind = type(value)
+    if kind in _SCALARS:
+        return kind is bool, value  # As an index, True copies and 1 does not.
+    if kind is tuple and _INTEGERS.issuperset(map(type, value)):
+        return "integers", value
+    if is_plain_tensor(value):
         tensors.append(value)
-        return "tensor", value.ndim, compat.has_gradient_hooks(value)
+        return "tensor", value.ndim, value.numel() == 0, compat.has_gradient_hooks(value)
     if (items := items_of(value)) is not None:
-        return [list(value) if isinstance(value, dict) else None, *[describe(item, tensors) for item in items]]
-    if isinstance(value, torch.nn.Module):
-        return (type(value), describe(compat.module_state(value), tensors)) if is_transparent(value) else ("unknown",)
+        layout = list(value) if isinstance(value, dict) else isinstance(value, list)
+        return [layout, *[describe(item, tensors) for item in items]]
+    if isinstance(value, torch.nn.Module) and is_transparent(value):
+        state = compat.module_state(value).values()
+        return kind, [setting if type(setting) in _SCALARS else describe(setting, tensors) for setting in state]
     if isinstance(value, CONSTANTS) or is_tensor_function(value):
         return repr(value) if isinstance(value, CONSTANTS) else value.__name__, "constant"
     return ("generator",) if isinstance(value, torch.Generator) else ("unknown",)
@@ -77,13 +86,17 @@ def memory_groups(tensors: Sequence[torch.Tensor], written: Set[int]) -> list[in
     groups = [first.setdefault(id(owner), index) for index, owner in enumerate(owners)]
     # Two storages can cover the same bytes, as after two calls of `from_numpy`.
     spans = sorted(
-        (str(owner.device), owner.data_ptr(), owner.nbytes(), index)
+        (owner.data_ptr(), owner.nbytes(), index)
         for index in first.values()
-        if isinstance(owner := owners[index], torch.UntypedStorage) and owner.device.type != "meta"
+        if isinstance(owner := owners[index], torch.UntypedStorage) and _has_address(tensors[index])
     )
-    merged, leader, end = {}, 0, ("", 0)
-    for device, start, size, index in spans:
-        if (device, start) >= end:
+    merged, leader, end = {}, 0, 0
+    for start, size, index in spans:
+        if start >= end:
             leader = index
-        merged[index], end = leader, max(end, (device, start + size))
+        merged[index], end = leader, max(end, start + size)
     return [merged.get(group, group) for group in groups]
+
+
+def _has_address(tensor: torch.Tensor) -> bool:
+    return not (type(tensor) is compat.FakeTensor or tensor.is_meta)

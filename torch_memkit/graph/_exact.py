@@ -17,8 +17,8 @@ def floor(memory: Lifetimes) -> int:
     return max(max(steps, default=0), sum(memory.sizes[storage] for storage in used if storage in memory.outputs))
 
 
-def search(memory: Lifetimes, precedence: Precedence, to_beat: int) -> Order | None:
-    """The optimal order if its peak is below `to_beat`. None if it is not, or if the search grows too large."""
+def search(memory: Lifetimes, precedence: Precedence, to_beat: int, budget: int = _MOVES) -> Order | None:
+    """The optimal order if its peak is below `to_beat`. None if it is not, and after `budget` moves."""
     count = len(memory.steps)
     if count > _LARGEST_GRAPH or (lowest := floor(memory)) >= to_beat:
         return None
@@ -35,7 +35,6 @@ def search(memory: Lifetimes, precedence: Precedence, to_beat: int) -> Order | N
     best = {0: (lowest, -1)}  # For each set, the lowest peak on the way to it and the step that came last.
     # Among equal peaks the longest order goes first, so that a search that can succeed ends soon.
     queue = [(lowest, count, 0, 0, [step for step in range(count) if not needs[step]])]
-    budget = _MOVES
     while queue and budget >= 0:
         peak, left, done, live, ready = heapq.heappop(queue)
         if not left:

@@ -18,7 +18,7 @@ def heuristic_orders(memory: Lifetimes, precedence: Precedence) -> Iterator[Orde
     yield hoist(Frontier(memory, precedence), traced)
     yield hoist(Frontier(memory, precedence), traced, look_ahead=True)
     yield greedy(Frontier(memory, precedence))
-    for rank in (_depths(precedence), _by_freed_size(Frontier(memory, precedence))):
+    for rank in (traced, _depths(precedence), _by_freed_size(Frontier(memory, precedence))):
         order = depth_first(precedence, rank.__getitem__)
         yield order
         yield hoist(Frontier(memory, precedence), order, look_ahead=True)

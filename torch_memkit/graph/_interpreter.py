@@ -18,7 +18,9 @@ from torch_memkit.graph._recorder import Footprint, Recorder
 from torch_memkit.graph._trust import Role
 from torch_memkit.graph._values import UNKNOWN, StandIns
 
-_NOT_THE_INPUTS = re.compile(r"Unanalysed|fake|\bmeta\b|symbolic|Sym(Int|Float|Bool)|subclass|data pointer", re.I)
+_FLAGS = (bool, torch.SymBool)
+_RATES = (float, torch.SymFloat)
+_DROPS = re.compile("dropout|attention")
 
 
 class BadExample(ValueError):
@@ -98,7 +100,7 @@ class Interpreter:
         elif isinstance(result, torch.SymFloat) and isinstance(note := node.meta.get("example_value"), torch.SymFloat):
             # Dynamo passes a float setting as a tensor, and has guarded every branch that its value decides.
             result = result if compat.hint(note) is None else compat.hint(note)
-        footprint.is_fixed = role is Role.SWITCH
+        footprint.is_fixed = role is Role.SWITCH or (bool(footprint.results) and self._has_computed_mode(node))
         footprint.has_effect |= role is Role.EFFECT
         footprint.is_check |= role is Role.CHECK
         self.saw_gradients |= any(tensor.requires_grad for tensor in _values.tensors_in(result))
@@ -124,12 +126,24 @@ class Interpreter:
         given = _values.leaves(args[1] if picks_an_item else (args, kwargs))
         if role is Role.CHECK:  # The message may be a function.
             given = [leaf for leaf in given if not callable(leaf)]
-        return (role if role is Role.SUBGRAPH or all(map(_values.is_data, given)) else Role.OPAQUE), function
+        if role is Role.SUBGRAPH:  # Its subgraphs come as attributes.
+            given = _values.leaves([self._values[other] for other in node.all_input_nodes if other.op != "get_attr"])
+        return (role if all(map(_values.is_data, given)) else Role.OPAQUE), function
+
+    def _has_computed_mode(self, node: Node) -> bool:
+        """Whether a value that varies with the sizes or the data, such as `training=x.size(0) > 1`, steers the node."""
+        for given in node.all_input_nodes:
+            # Dynamo guards such values itself.
+            if given.op.startswith("call") and "example_value" not in given.meta:
+                value = self._values[given]
+                if isinstance(value, _FLAGS) or (isinstance(value, _RATES) and _DROPS.search(str(node.target))):
+                    return True
+        return False
 
     def _blame_inputs(self, node: Node, error: Exception) -> None:
         """Raise if the real graph would. After a node that was not run, or in a foreign kernel, we cannot tell."""
-        excused = compat.is_limit_of_fakes(error) or isinstance(error, NotImplementedError)
-        if self._strict and not (excused or self.recorder.ran_foreign or _NOT_THE_INPUTS.search(str(error))):
+        excused = self.recorder.ran_foreign or _values.Unanalysed.__name__ in str(error)
+        if self._strict and not (excused or compat.is_limit_of_fakes(error)):
             raise BadExample(
                 f"the graph does not run on the example inputs. Node {node.name!r} raised "
                 f"{type(error).__name__}: {error}"

@@ -48,7 +48,7 @@ def traits(operator: compat.OpOverload) -> Traits:
         random=torch.Tag.nondeterministic_seeded in operator.tags or "generator" in names,
         foreign=foreign,
         collective=operator.namespace in _COLLECTIVE,
-        may_alias=foreign or name in _HIDDEN_VIEWS,
+        may_alias=(foreign and bool(schema.returns)) or name in _HIDDEN_VIEWS,
         copies=name in ("clone", "_to_copy"),
         prints=silent and name == "_print",
         # torch.export checks metadata before each cast. That fails as any operator does on the wrong input.

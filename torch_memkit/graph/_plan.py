@@ -7,6 +7,7 @@ from torch_memkit.graph._check import check_order
 from torch_memkit.graph._exact import floor, search
 from torch_memkit.graph._heuristics import heuristic_orders
 from torch_memkit.graph._problem import Access, Precedence
+from torch_memkit.graph._refine import refine
 
 
 def best_order(accesses: Sequence[Access], memories: Sequence[Lifetimes]) -> Order:
@@ -31,6 +32,8 @@ def best_order(accesses: Sequence[Access], memories: Sequence[Lifetimes]) -> Ord
         orders = heuristic_orders(memory, precedence)
         while lowest[index] > bound and (order := next(orders, None)) is not None:
             consider(order)
+        if lowest[index] > bound:
+            consider(refine(memory, precedence, best))
         if (order := search(memory, precedence, lowest[index])) is not None:
             consider(order)
     return best

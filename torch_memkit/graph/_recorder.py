@@ -11,6 +11,9 @@ from torch_memkit._lifetimes import Lifetimes, Step
 from torch_memkit.graph._operators import draws, traits, written_values
 from torch_memkit.graph._values import tensors_in
 
+# They return their input for some sizes or dtypes, and call no copy for the others.
+_SOMETIMES_VIEWS = {"conj_physical", "sum_to_size"}
+
 
 @dataclass(slots=True)
 class Footprint:
@@ -22,6 +25,7 @@ class Footprint:
     saved: set[int] = field(default_factory=set)  # For backward.
     sources: set[int] = field(default_factory=set)  # Those that its backward sends a gradient to.
     workspace: int = 0
+    is_differentiable: bool = False
     has_effect: bool = False
     is_check: bool = False
     is_fixed: bool = False
@@ -83,7 +87,11 @@ class Recorder:
         footprint.results = self.storages.of(result)
         for storages in (footprint.reads, footprint.writes, self._tracked):
             storages.difference_update([storage for storage in storages if storage >= first_new])
-        if self._tracked and (footprint.writes or any(tensor.requires_grad for tensor in tensors_in(result))):
+        if name in _SOMETIMES_VIEWS:
+            self.storages.link(footprint.reads | footprint.results)
+        if self._tracked and torch.is_grad_enabled():
+            footprint.is_differentiable = bool(footprint.writes) or any(t.requires_grad for t in tensors_in(result))
+        if footprint.is_differentiable:
             # Under autocast, the operators may have seen only a cached cast of the argument.
             arguments = {self.storages.number(t) for t in tensors_in((args, kwargs)) if t.requires_grad}
             footprint.sources = self._tracked | arguments
@@ -97,34 +105,39 @@ class Recorder:
     def declare(self, footprint: Footprint, operator: compat.OpOverload, args: Any, kwargs: Any) -> None:
         """Record an operator that is not run."""
         self._footprint = footprint
-        self._note(operator, args, kwargs, None)
+        self._note(operator, args, kwargs, self._read(args, kwargs))
 
     def _watch(self, operator: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator is torch.ops.prim.device.default:
             return operator(*args, **kwargs)
         facts = traits(operator)
         self.ran_foreign |= facts.foreign
-        before = self.storages.of((args, kwargs))  # `set_` gives its argument another storage.
+        inputs = self._read(args, kwargs)  # Before it runs: `set_` gives its argument another storage.
         is_wait = facts.collective and operator.__name__.startswith("wait_tensor.")
         # The real wait returns its argument, and the fake one a new tensor.
         result = args[0] if is_wait else operator(*args, **kwargs)
-        self._note(operator, args, kwargs, result, before)
+        self._note(operator, args, kwargs, inputs | self.storages.of(result))
         return result
 
-    def _note(self, operator: compat.OpOverload, args: Any, kwargs: Any, result: Any, read: Iterable[int] = ()) -> None:
+    def _read(self, args: Any, kwargs: Any) -> set[int]:
+        inputs = set()
+        for tensor in tensors_in((args, kwargs)):
+            inputs.add(storage := self.storages.number(tensor))
+            if tensor.requires_grad:
+                self._tracked.add(storage)
+        self._footprint.reads |= inputs
+        return inputs
+
+    def _note(self, operator: compat.OpOverload, args: Any, kwargs: Any, touched: set[int]) -> None:
         facts, footprint = traits(operator), self._footprint
-        given = tensors_in((args, kwargs))
-        inputs = {*read, *map(self.storages.number, given)}
-        touched = inputs | self.storages.of(result)
         self._calls.append(touched)
-        footprint.reads |= inputs
-        self._tracked.update(self.storages.number(tensor) for tensor in given if tensor.requires_grad)
         arguments = dict(zip(facts.names, args, strict=False)) | kwargs
-        footprint.writes |= self.storages.of(list(written_values(facts, arguments)))
+        for value in written_values(facts, arguments):
+            footprint.writes |= self.storages.of(value)
         if facts.collective:
             # It goes on using its input and its output until the wait, so nothing that touches them may pass either.
             footprint.writes |= touched
-        if (facts.may_alias and result is not None) or (facts.copies and not self._copy_is_certain):
+        if facts.may_alias or (facts.copies and not self._copy_is_certain):
             self.storages.link(touched)
         footprint.has_effect |= facts.foreign or facts.prints or draws(facts, arguments)
         footprint.is_check |= facts.checks

@@ -42,6 +42,9 @@ def reorder(module: GraphModule, example_inputs: Sequence[Any], *, strict: bool)
         inputs = roots.bind(*example_inputs)
     except Exception as error:
         raise TypeError(f"the example inputs do not fit forward{inspect.signature(roots.bind)}: {error}") from error
+    for node, value in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if isinstance(node.meta.get("val"), torch.Tensor) and not isinstance(value, torch.Tensor):
+            raise TypeError(f"input {node.name!r} was traced as a tensor, but its example is a {type(value).__name__}.")
 
     analysis = analyse(graph, roots.of(module, inputs), strict=strict)
     order = best_order(analysis.accesses, analysis.memories)

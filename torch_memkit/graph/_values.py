@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from torch_memkit import _nested
 from torch_memkit._compat import graphs as compat
 from torch_memkit.graph._trust import is_tensor_function, is_transparent
 
@@ -28,14 +27,17 @@ CONSTANTS = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
 )
 _DATA = (*CONSTANTS, *SYMBOLS, torch.Generator, range)
-_LISTS = (list, immutable_list)
-_DICTS = (dict, immutable_dict, OrderedDict)
+_SEQUENCES = (tuple, list)
+_TENSORS = {torch.Tensor, torch.nn.Parameter, compat.FakeTensor}
+_PLAIN_SEQUENCES = {tuple, list, immutable_list, torch.Size}
+_DICTS = {dict, immutable_dict, OrderedDict}
 
 
 def is_plain_tensor(value: Any) -> bool:
     """A subclass runs its own code in each operator, and sparse and quantized tensors have no single storage."""
-    is_plain_class = type(value) in (torch.Tensor, torch.nn.Parameter, compat.FakeTensor)
-    return is_plain_class and _nested.is_plain(value) and not compat.is_transformed(value)
+    if type(value) not in _TENSORS:
+        return False
+    return value.layout is torch.strided and not (value.is_nested or value.is_quantized or compat.is_transformed(value))
 
 
 def is_data(leaf: Any) -> bool:
@@ -45,16 +47,19 @@ def is_data(leaf: Any) -> bool:
 def items_of(value: Any) -> list[Any] | None:
     """What a plain container holds, or None for any other value. A subclass could run code when it is indexed."""
     kind = type(value)
-    if kind in _LISTS or kind in (tuple, torch.Size) or (isinstance(value, tuple) and hasattr(kind, "__match_args__")):
-        return list(value)
-    return list(value.values()) if kind in _DICTS else None
+    if kind in _DICTS:
+        return list(value.values())
+    is_named_tuple = isinstance(value, tuple) and hasattr(kind, "__match_args__")
+    return list(value) if kind in _PLAIN_SEQUENCES or is_named_tuple else None
 
 
 def leaves(value: Any) -> list[Any]:
     found, pending = [], [value]
     while pending:
         value = pending.pop()
-        if isinstance(value, tuple | list):
+        if type(value) is compat.FakeTensor:
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
             pending += reversed(value)
         elif isinstance(value, dict):
             pending += reversed(value.values())
