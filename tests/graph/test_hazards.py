@@ -47,7 +47,7 @@ def call(function, *args):
 def test_two_random_operators_keep_their_order():
     def program(x):
         late = torch.rand_like(x.repeat(500))
-        return late, torch.randn_like(x).sum(), waste(x.repeat(8))
+        return late, torch.randn_like(x.repeat(1000)).sum(), waste(x.repeat(32))
 
     check(trace(program), torch.randn(8))
     check(make_fx(program)(torch.randn(8)), torch.randn(8))
@@ -185,7 +185,7 @@ def test_operators_with_side_effects_and_no_shared_tensor_keep_their_order_and_a
 
 
 def test_a_custom_operator_may_draw_numbers():
-    check(trace(lambda x: (torch.rand_like(x.repeat(1000)), ops.noisy(waste(x.repeat(4))))), torch.randn(8))
+    check(trace(lambda x: (torch.rand_like(x.repeat(1000)), ops.noisy(x.repeat(4000)))), torch.randn(8), improves=False)
 
 
 def test_prints_keep_their_order(capsys):
@@ -212,6 +212,19 @@ def test_nothing_that_an_assertion_protects_runs_before_it(assertion):
     assert scheduled.meta["peak_after"] < scheduled.meta["peak_before"]
     with pytest.raises((AssertionError, RuntimeError), match="too far"):
         scheduled(torch.ones(8), torch.tensor([9]))
+
+
+def test_a_failed_assertion_finds_the_earlier_writes_made():
+    def program(x, state):
+        kept = x.repeat(1000)
+        state.add_(kept[:8])
+        call(torch._assert, x.repeat(4000).sum() < 0, "positive")
+        return kept
+
+    state = torch.zeros(8)
+    with pytest.raises(AssertionError, match="positive"):
+        memkit.schedule(trace(program), torch.ones(8), state)(torch.ones(8), state)
+    assert torch.equal(state, torch.ones(8))
 
 
 def unknown(x):
@@ -263,15 +276,28 @@ def test_a_wrapper_with_the_name_of_a_torch_function_is_not_run():
     assert LOG == []
 
 
+def remember(x):
+    LOG.append(x)
+
+
+def recall(_):
+    return LOG.pop()
+
+
+def recall_into(parts):
+    parts[0] = LOG.pop()
+
+
 def test_the_result_of_unknown_code_may_be_any_tensor():
-    def program(x):
-        alias = call(unknown, x)
-        return x.repeat(1000), alias.add_(waste(x.repeat(4)).sum())
+    def program(x, y):
+        call(remember, y)
+        alias = call(recall, x)
+        return y.repeat(1000), alias.add_(waste(x.repeat(4)).sum())
 
     module = trace(program)
-    check(module, torch.randn(8), improves=False)
-    next(node for node in module.graph.nodes if node.target is unknown).meta["val"] = torch.empty(8)
-    assert check(module, torch.randn(8)).meta["fixed_nodes"] == ["unknown"]
+    check(module, torch.randn(8), torch.randn(8), improves=False)
+    next(node for node in module.graph.nodes if node.target is recall).meta["val"] = torch.empty(8)
+    assert check(module, torch.randn(8), torch.randn(8)).meta["fixed_nodes"] == ["remember", "recall"]
 
 
 @torch.no_grad()
@@ -285,9 +311,9 @@ def test_a_graph_with_weights_is_still_scheduled_after_unknown_code():
 
 def test_a_list_that_the_graph_changes_is_not_trusted():
     def program(x, y):
-        parts = (x + 1).split(4)
-        parts = call(list, parts)
-        parts.insert(0, y)
+        parts = call(list, (x + 1).split(4))
+        call(remember, y)
+        call(recall_into, parts)
         return y.repeat(1000), parts[0].add_(waste(x.repeat(4)).sum())
 
     check(trace(program), torch.randn(8), torch.randn(8), improves=False)
@@ -352,7 +378,7 @@ def test_collectives_keep_their_order_and_their_input_is_left_alone_until_the_wa
         first = collectives.all_gather_into_tensor.default(sent, 1, group)
         kept = collectives.all_reduce.default(x.repeat(1000), "sum", group)
         first = collectives.wait_tensor.default(first)
-        sent.add_(waste(y.repeat(4)).sum())
+        sent.add_(waste(y.repeat(16)).sum())
         second = collectives.all_reduce.default(waste(y.repeat(4)), "sum", group)
         return first, sent, collectives.wait_tensor.default(kept), collectives.wait_tensor.default(second)
 
@@ -361,3 +387,18 @@ def test_collectives_keep_their_order_and_their_input_is_left_alone_until_the_wa
     watched = [[n for n in names(version) if n.startswith(("all_", "wait", "add_"))] for version in (module, scheduled)]
     assert [name for name in watched[0] if name != "add_"] == [name for name in watched[1] if name != "add_"]
     assert watched[1].index("wait_tensor_default") < watched[1].index("add_")
+
+
+def test_a_tensor_reduced_in_place_is_not_read_before_the_wait(group):
+    collectives = torch.ops._c10d_functional
+
+    def program(x):
+        small, large = x + 1, x.repeat(4000)
+        collectives.all_reduce_.default(small, "sum", group)
+        ops.log(large, "sent")
+        kept = collectives.all_reduce.default(x.repeat(1000), "sum", group)
+        collectives.wait_tensor.default(small)
+        return torch.cat([small, large]).amax(), collectives.wait_tensor.default(kept)
+
+    order = names(check(trace(program), torch.randn(8), improves=False))
+    assert order.index("wait_tensor_default") < order.index("cat")
