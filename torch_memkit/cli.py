@@ -1,17 +1,21 @@
 """The `torch-memkit` command."""
 
 import argparse
+import dataclasses
 import importlib.metadata
+import json
 import platform
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 import torch_memkit as memkit
-from torch_memkit import _native
+from torch_memkit import _native, trace
 from torch_memkit._native import build
+from torch_memkit.trace._report import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,8 +23,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("build", help="compile the C++ extension for the installed torch").set_defaults(run=_build)
     commands.add_parser("doctor", help="say what works on this machine, and why not").set_defaults(run=_doctor)
-    status: int = parser.parse_args(argv).run()
+    replay = commands.add_parser("replay", help="run a PyTorch execution trace, and report its memory and time")
+    replay.set_defaults(run=_replay)
+    replay.add_argument("trace", metavar="TRACE", help="a .json or .json.gz file. {rank} stands for the process's rank")
+    replay.add_argument("--lazy", action="store_true", help="allocate each storage at its first use")
+    replay.add_argument("--recycle", action="store_true", help="free each storage after its last use")
+    replay.add_argument("--device", metavar="D", help="default: the kind that was recorded if it is here, else cpu")
+    replay.add_argument("--iterations", metavar="N", type=int, default=1, help="times to run the trace (default: 1)")
+    replay.add_argument("--json", dest="as_json", action="store_true", help="print the report as one line of JSON")
+    options = vars(parser.parse_args(argv))
+    status: int = options.pop("run")(**options)
     return status
+
+
+def _replay(as_json: bool, **options: Any) -> int:
+    try:
+        report = trace.replay(**options)
+    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+        message = "\n".join(map(printable, str(error).split("\n"))) or "out of memory while reading the trace."
+        print(f"torch-memkit: {message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    # One write, so that the reports of several ranks do not mix.
+    sys.stdout.write(f"{json.dumps(dataclasses.asdict(report)) if as_json else report}\n")
+    return 0
 
 
 def _build() -> int:

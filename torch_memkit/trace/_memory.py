@@ -1,0 +1,59 @@
+"""Whether a plan fits, and the peak that it really reaches."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from torch_memkit import _native
+from torch_memkit._sizes import format_size
+from torch_memkit.trace._devices import CPU, Devices
+from torch_memkit.trace._plan import Plan
+
+
+def check_fit(plan: Plan, devices: Devices, advice: str) -> None:
+    """Linux grants more than it has and kills the process later, so waiting for an allocation to fail is not enough."""
+    for device in {devices.target, CPU}:
+        sizes = [storage.size * (devices.place(storage.device) == device) for storage in plan.storages]
+        lifetimes = dataclasses.replace(plan.lifetimes, sizes=sizes)
+        profile, free = lifetimes.profile(), free_bytes(device)
+        if max(profile, default=0) <= free:
+            continue
+        largest = max(lifetimes.spans(), key=sizes.__getitem__)
+        if sizes[largest] > free:
+            step = next(
+                s for s in plan.steps if plan.storages[largest] in (*s.reads, *s.saved, *(r[2] for r in s.results))
+            )
+            problem = f"{step.call.node} has a tensor of {format_size(sizes[largest])}, which cannot fit"
+            advice = ""
+        else:
+            step = plan.steps[profile.index(max(profile))]
+            problem = f"the tensors at {step.call.node} take {format_size(max(profile))}, which cannot fit"
+        raise torch.OutOfMemoryError(
+            f"{problem} in the {format_size(free)} of memory that is free on {device}.{advice}"
+        )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device != CPU:
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        return torch.accelerator.get_memory_info(device)[0] + cached
+    fields = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/meminfo").read_text()))
+    free = (int(fields["MemAvailable"]) + int(fields["SwapFree"])) * 1024
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # No such container, or no limit.
+            free = min(free, int(Path(limit).read_text()))
+    return free
+
+
+def watch_peak(device: torch.device) -> Callable[[], int]:
+    """A function that gives the peak since this call."""
+    if device == CPU:
+        take_peak: Callable[[], int] = _native.extension().Meter(device).take_peak
+        return take_peak
+    torch.accelerator.reset_peak_memory_stats(device)
+    start = torch.accelerator.memory_allocated(device)
+    return lambda: torch.accelerator.max_memory_allocated(device) - start
