@@ -16,6 +16,7 @@ import torch_memkit as memkit
 from torch_memkit import _native, trace
 from torch_memkit._native import build
 from torch_memkit.trace._report import printable
+from torch_memkit.trace._supervisor import supervised
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,22 +33,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     replay.add_argument("--iterations", metavar="N", type=int, default=1, help="times to run the trace (default: 1)")
     replay.add_argument("--json", dest="as_json", action="store_true", help="print the report as one line of JSON")
     options = vars(parser.parse_args(argv))
-    status: int = options.pop("run")(**options)
+    run = options.pop("run")
+    if run is _replay:
+        options["own_process"] = argv is None
+    status: int = run(**options)
     return status
 
 
-def _replay(as_json: bool, **options: Any) -> int:
-    try:
+def _replay(as_json: bool, own_process: bool, **options: Any) -> int:
+    def work() -> int:
         report = trace.replay(**options)
+        # One write, so that the reports of several ranks do not mix.
+        sys.stdout.write(f"{json.dumps(dataclasses.asdict(report)) if as_json else report}\n")
+        return 0
+
+    try:
+        return supervised(work) if own_process else work()
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
         message = "\n".join(map(printable, str(error).split("\n"))) or "out of memory while reading the trace."
         print(f"torch-memkit: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    # One write, so that the reports of several ranks do not mix.
-    sys.stdout.write(f"{json.dumps(dataclasses.asdict(report)) if as_json else report}\n")
-    return 0
 
 
 def _build() -> int:

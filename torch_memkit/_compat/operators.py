@@ -52,3 +52,8 @@ def cpu_attention(*arguments: Any, **options: Any) -> Any:
 
 def cpu_attention_backward(*arguments: Any, **options: Any) -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*arguments, **options)
+
+
+def softmax_backward(gradient: torch.Tensor, output: torch.Tensor, dim: int, *, log: bool) -> torch.Tensor:
+    function = torch._log_softmax_backward_data if log else torch._softmax_backward_data
+    return function(gradient, output, dim, output.dtype)

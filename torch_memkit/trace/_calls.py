@@ -17,7 +17,7 @@ from torch_memkit.trace._values import Unrecorded, View, views_in
 
 # The observer writes six decimals. Without this, Adam would divide zero by zero.
 _SMALL = 1e-8
-_SMALL_WHEN_ZERO = re.compile(r"\w+\.(eps|epsilon)|(_foreach_)?add_?\.(other|scalar)|clamp_min_?\.min")
+_SMALL_WHEN_ZERO = re.compile(r"\w+\.(eps|epsilon)|(_foreach_)?add\.(other|scalar)|clamp(_min)?\.min")
 _NUMBERS = {torch.float64: 1.0, torch.int64: 1, torch.bool: True, torch.complex128: 1j}
 
 
@@ -30,11 +30,10 @@ class Call:
     parameters: tuple[Parameter, ...] = ()
     casts: dict[str, Any] = field(default_factory=dict)  # By autocast: the arguments as the kernel saw them.
     is_view: bool = False
+    name: str = field(init=False)  # With no namespace, and the same for an operator and its in-place form.
 
-    @property
-    def name(self) -> str:
-        """With no namespace, and the same for an operator and its in-place form."""
-        return self.node.name.partition("::")[2].removesuffix("_")
+    def __post_init__(self) -> None:
+        self.name = self.node.name.partition("::")[2].removesuffix("_")
 
     def views(self) -> list[View]:
         return list(views_in(list(self.arguments.values())))
@@ -55,8 +54,9 @@ def bind(node: Node, devices: Devices, storages: Storages) -> Call:
     except _checks.Refusal as refusal:
         return Call(node, reason=str(refusal))
     _keep_transfers(call)
-    on_device = devices.place(next((view.address[1] for view in views_in([node.inputs, node.outputs])), ""))
-    call.function = equivalent(node, on_device) or call.function
+    recorded = next((view.address[1] for view in views_in([node.inputs, node.outputs])), "")
+    off_cuda = recorded != "cpu" and devices.place(recorded).type != "cuda"
+    call.function = equivalent(node, off_cuda) or call.function
     return call
 
 
@@ -105,7 +105,7 @@ def _argument(call: Call, parameter: Parameter, value: Any, devices: Devices) ->
         return shared
     if parameter.type == "Stream":
         return None
-    if "Device" in parameter.type and (value is not None or result is not None):
+    if "Device" in parameter.type and (value is not None or (result is not None and "pin" not in call.name)):
         return devices.place(result.address[1] if value is None and result else str(value))
     if parameter.name == "pin_memory" and not torch.accelerator.is_available():
         return False

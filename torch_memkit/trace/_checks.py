@@ -5,11 +5,12 @@ import re
 from typing import Any
 
 from torch_memkit._compat.operators import Parameter
-from torch_memkit.trace._values import View, views_in
+from torch_memkit.trace._values import MOST_DIMENSIONS, View, views_in
 
 _FILES = re.compile(r"aten::(from_file|save|load)")
 _PROCESS = re.compile(r"aten::(_print|_backward|_cufft_\w+|_test_\w+|_foobar)")
 _UNCHECKED = re.compile(r"aten::(_nested_\w+|_sparse_(compressed|[cb]s[rc])_tensor\w*|_jagged_\w+|_padded_dense_\w+)")
+_TRUSTING = re.compile(r"(pool|pad)[123]d\w*_backward$|attention_for_cpu")
 
 _ENUM_SIZES = {"ScalarType": 46, "Layout": 8, "MemoryFormat": 4}
 # Kernels divide by these.
@@ -41,9 +42,16 @@ def check(name: str, arguments: dict[str, Any], parameters: tuple[Parameter, ...
     # The check of what fits has seen only the recorded result.
     if result is not None and _are_ints(size) and min(size, default=0) >= 0 and math.prod(size) > result.numel:  # type: ignore[arg-type]
         raise Refusal("its argument 'size' is larger than its recorded result")
+    if (
+        _TRUSTING.search(name)
+        and all(not p.is_out for p in parameters)
+        and len({view.numel > 0 for view in views_in(list(arguments.values()))}) > 1
+    ):
+        raise Refusal("some of its tensors are empty and others are not")
     for key, expected in _expected_shapes(name, arguments).items():
         view = arguments.get(key)
-        if isinstance(view, View) and view.numel and not _has_shape(view, expected):
+        unused = key.startswith("save") and not arguments.get("train", True)
+        if isinstance(view, View) and not unused and not _has_shape(view, expected):
             raise Refusal(f"its argument '{key}' has the shape {list(view.shape)}, which does not suit the others")
 
 
@@ -55,6 +63,10 @@ def _is_valid(name: str, parameter: Parameter, value: Any) -> bool:
         return isinstance(value, int) and 0 <= value < _ENUM_SIZES[kind]
     if ("Tensor" in kind or kind == "Storage") != (next(views_in(value), None) is not None):
         return "Tensor" in kind and (parameter.name == "other" or isinstance(value, list))
+    if value == [] and parameter.name in ("padding", "kernel_size"):
+        return False
+    if parameter.name == "dim" and _are_ints(value):
+        return all(abs(dim) <= MOST_DIMENSIONS for dim in value)
     if parameter.name in _POSITIVE and not ("strided" in name or name in ("set", "_reshape_alias")):
         numbers = value if isinstance(value, list) else [value]
         return _are_ints(numbers) and all(number > 0 for number in numbers)
@@ -82,10 +94,12 @@ def _expected_shapes(name: str, arguments: dict[str, Any]) -> dict[str, int | tu
             return {"grad_out": shape, "mean": n * groups, "rstd": n * groups}
         case {"output": View(shape=shape)} if name.endswith("softmax_backward_data"):
             return {"grad_output": shape}
-        case {"query": View(shape=(*rows, width)), "key": View(shape=keys)} if "attention_for_cpu" in name:
-            query = (*rows, width)
-            keys = (*rows[:1], *keys[1:-1], width)
-            return {"grad_out": query, "out": query, "logsumexp": tuple(rows), "key": keys, "value": keys}
-        case {"self": View(shape=shape)} if "max_pool" in name and isinstance(arguments.get("grad_output"), View):
-            return {"indices": arguments["grad_output"].shape}
+        case {"query": View(shape=(batch, heads, length, width)), "key": View(shape=(_, fewer, keys, _))} if (
+            "attention_for_cpu" in name
+        ):
+            query, key = (batch, heads, length, width), (batch, math.gcd(heads, fewer), keys, width)
+            return {"grad_out": query, "out": query, "logsumexp": query[:3], "key": key, "value": key}
+        case {"self": View(shape=shape), "grad_output": View(shape=pooled)} if "pool" in name and "unpool" not in name:
+            kept = len(shape) - (3 if "3d" in name else 2)
+            return {"indices": pooled, "grad_output": (*shape[:kept], *pooled[kept:])}
     return {}

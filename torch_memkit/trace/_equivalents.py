@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_memkit._compat.operators import cpu_attention, cpu_attention_backward
+from torch_memkit._compat.operators import cpu_attention, cpu_attention_backward, softmax_backward
 from torch_memkit.trace._nodes import Node
 from torch_memkit.trace._values import views_in
 
@@ -13,9 +13,9 @@ aten = torch.ops.aten
 Arguments = dict[str, Any]
 
 
-def equivalent(node: Node, device: torch.device) -> Callable[..., Any] | None:
+def equivalent(node: Node, off_cuda: bool) -> Callable[..., Any] | None:
     name = node.name.removeprefix("aten::").replace("miopen_batch", "cudnn_batch")
-    function = _EVERYWHERE.get(name) or (_OFF_CUDA.get(name) if device.type != "cuda" else None)
+    function = _EVERYWHERE.get(name) or (_OFF_CUDA.get(name) if off_cuda else None)
     if name in ("pin_memory", "_pin_memory") and not torch.accelerator.is_available():
         function = _copy
     # Guessed strides can rule out a view that the real ones allowed.
@@ -59,6 +59,20 @@ def _layer_norm_backward(a: Arguments) -> Any:
 
 def _softmax(function: Callable[..., Any]) -> Callable[[Arguments], Any]:
     return lambda a: function(a["self"], a["dim"], dtype=torch.float32 if a["half_to_float"] else None)
+
+
+def _softmax_backward(log: bool) -> Callable[[Arguments], Any]:
+    # Only CUDA's kernel converts to the input's dtype itself.
+    return lambda a: aten.to.dtype(softmax_backward(*_pick(a, "grad_output output dim"), log=log), a["input_dtype"])
+
+
+def _rms_norm_backward(a: Arguments) -> Any:
+    dims, weight = list(range(-len(a["normalized_shape"]), 0)), a["weight"]
+    scale = a["rstd"].reshape(*a["input"].shape[: dims[0]], *[1] * len(dims)).to(a["input"].dtype)
+    normal = a["input"] * scale
+    gradient = a["grad_out"] if weight is None else a["grad_out"] * weight
+    of_input = (gradient - normal * (gradient * normal).mean(dims, keepdim=True)) * scale
+    return of_input, None if weight is None else (a["grad_out"] * normal).sum_to_size(weight.shape)
 
 
 def _convolution(a: Arguments) -> Any:
@@ -132,6 +146,9 @@ _OFF_CUDA: dict[str, Callable[[Arguments], Any]] = {
     "_fused_dropout": lambda a: aten.native_dropout(a["self"], 1 - a["p"], True),
     "_softmax": _softmax(torch.softmax),
     "_log_softmax": _softmax(torch.log_softmax),
+    "_softmax_backward_data": _softmax_backward(log=False),
+    "_log_softmax_backward_data": _softmax_backward(log=True),
+    "_fused_rms_norm_backward": _rms_norm_backward,
     "native_layer_norm_backward": _layer_norm_backward,
     **{f"_scaled_dot_product_{kind}_attention": _attention for kind in ("flash", "efficient", "cudnn")},
     **{f"_scaled_dot_product_{k}_attention_backward": _attention_backward for k in ("flash", "efficient", "cudnn")},

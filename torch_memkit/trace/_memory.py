@@ -22,11 +22,12 @@ def check_fit(plan: Plan, devices: Devices, advice: str) -> None:
         profile, free = lifetimes.profile(), free_bytes(device)
         if max(profile, default=0) <= free:
             continue
-        largest = max(lifetimes.spans(), key=sizes.__getitem__)
+        spans = lifetimes.spans()
+        largest = max(spans, key=sizes.__getitem__)
         if sizes[largest] > free:
-            step = next(
-                s for s in plan.steps if plan.storages[largest] in (*s.reads, *s.saved, *(r[2] for r in s.results))
-            )
+            readers = (step for step in plan.steps if plan.storages[largest] in step.reads)
+            born = plan.steps[spans[largest][0]]
+            step = next(readers) if plan.storages[largest].origin == "input" else born
             problem = f"{step.call.node} has a tensor of {format_size(sizes[largest])}, which cannot fit"
             advice = ""
         else:

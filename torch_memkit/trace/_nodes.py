@@ -55,10 +55,10 @@ def read_nodes(path: Path) -> list[Node]:
 
 def _node(position: int, fields: Any) -> Node:
     match fields:
-        case {"id": int(number), "name": str(name)}:
+        case {"id": int(number), "name": str(name)} if 0 <= number < 2**63:
             place = f"node {number} ({name[:100]!r})"
         case _:
-            raise ValueError(f"entry {position} of its nodes lacks an 'id' or a 'name'.")
+            raise ValueError(f"entry {position} of its nodes lacks a valid 'id' or 'name'.")
     try:
         # Schema 1.0.1 has as fields what later ones have as attributes.
         named = {**fields, **{item["name"]: item.get("value") for item in fields.get("attrs", ())}}

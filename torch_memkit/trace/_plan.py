@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch_memkit import _lifetimes
 from torch_memkit.trace import _fill, _indices
@@ -17,12 +18,22 @@ from torch_memkit.trace._values import Storage, View, views_in
 _WRAPPERS = ("_c10d_functional", "c10d_functional", "profiler::", "prim::")
 
 
+class Result(NamedTuple):
+    """A new storage that a call returns."""
+
+    place: int  # Among the results,
+    item: int | None  # and in a list.
+    numel: int
+    storage: Storage
+
+
 @dataclass(eq=False, slots=True)
 class Step:
     call: Call
     repairs: list[_indices.Repair]
+    tensors: list[tuple[str, Any]]  # The arguments that hold any.
     reads: list[Storage]
-    results: list[tuple[int, int | None, Storage]]  # New storages, by their place among the results and in a list.
+    results: list[Result]
     saved: list[Storage] = field(default_factory=list)
     frees: list[Storage] = field(default_factory=list)
 
@@ -50,7 +61,7 @@ def make_plan(nodes: list[Node], devices: Devices, collectives: Collectives, *, 
 
     uses = defaultdict(list, {0: [] if lazy else list(inputs)})
     for position, step in enumerate(steps):
-        uses[position] += [*step.reads, *step.saved, *(storage for *_, storage in step.results)]
+        uses[position] += [*step.reads, *step.saved, *(result.storage for result in step.results)]
     kept = set()
     for storage in () if recycle else {storage for used in uses.values() for storage in used}:
         # Even so, one whose address was taken over had been freed, and keeping every step's activations would not fit.
@@ -102,10 +113,11 @@ def _step(call: Call) -> Step:
         repairs = _indices.repairs(call)
     except (LookupError, TypeError, AttributeError, ValueError, RuntimeError, StopIteration):
         call, repairs = Call(call.node, reason="its arguments and results do not suit each other"), []
-    results: dict[Storage, tuple[int, int | None, Storage]] = {}
+    results: dict[Storage, Result] = {}
     for place, value in enumerate(call.node.outputs):
         for item, view in enumerate(value) if isinstance(value, list) else [(None, value)]:
             if isinstance(view, View) and view.storage is not None and view.storage.call == call.node.id:
-                results.setdefault(view.storage, (place, item, view.storage))
+                results.setdefault(view.storage, Result(place, item, view.numel, view.storage))
     reads = dict.fromkeys(view.storage for view in call.views() if view.storage is not None)
-    return Step(call, repairs, list(reads), list(results.values()))
+    tensors = [(name, value) for name, value in call.arguments.items() if any(views_in(value))]
+    return Step(call, repairs, tensors, list(reads), list(results.values()))

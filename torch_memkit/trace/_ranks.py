@@ -1,6 +1,7 @@
 """Joining the other ranks, and checking before anything runs that no collective would wait for ever."""
 
 import contextlib
+import datetime
 import itertools
 import os
 from collections import defaultdict
@@ -13,6 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 from torch_memkit.trace._calls import Call
 from torch_memkit.trace._collectives import Collectives, Ranks, under_torchrun
 
+_PATIENCE = datetime.timedelta(minutes=10)
 _sessions = itertools.count()
 
 
@@ -23,9 +25,10 @@ def rank() -> int | None:
 
 
 @contextlib.contextmanager
-def joined(collectives: Collectives, device: torch.device) -> Iterator[None]:
+def joined(collectives: Collectives, device: torch.device, *, all_replay: bool) -> Iterator[None]:
+    """If all ranks are known to replay, one with no collectives joins too, so that the others are not left waiting."""
     with contextlib.ExitStack() as stack:
-        if collectives.bound:
+        if collectives.bound or all_replay:
             if not dist.is_initialized():
                 store, own, size = next(rendezvous("env://"))
                 # Torchrun's store outlives a group, and would give the next one the addresses of the last.
@@ -35,7 +38,7 @@ def joined(collectives: Collectives, device: torch.device) -> Iterator[None]:
                     if device.type == "cpu"
                     else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
                 )
-                dist.init_process_group(backend, store=store, rank=own, world_size=size)
+                dist.init_process_group(backend, store=store, rank=own, world_size=size, timeout=_PATIENCE)
                 stack.callback(dist.destroy_process_group)
             for ranks in _agree(collectives):
                 group = collectives.groups[ranks] = dist.new_group(list(ranks))

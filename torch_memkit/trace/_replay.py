@@ -1,6 +1,7 @@
 """`replay`."""
 
 import contextlib
+import gc
 import os
 from collections import Counter
 from pathlib import Path
@@ -34,17 +35,22 @@ def replay(
     requested = None if device is None else _devices.choose(device)
     rank = _ranks.rank()
     path = Path(trace)
-    nodes = read_nodes(path if path.exists() else Path(str(path).replace("{rank}", str(rank or 0))))
-    devices, collectives = _devices.Devices(nodes, requested), Collectives(nodes)
-    target = devices.target
+    by_rank = "{rank}" in str(path) and not path.exists()
 
     with contextlib.ExitStack() as stack:
+        # A plan is millions of objects, and one sweep over them would be charged to whichever operator was running.
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        nodes = read_nodes(Path(str(path).replace("{rank}", str(rank or 0))) if by_rank else path)
+        devices, collectives = _devices.Devices(nodes, requested), Collectives(nodes)
+        target = devices.target
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         plan = make_plan(nodes, devices, collectives, lazy=lazy, recycle=recycle)
         _memory.check_fit(plan, devices, "" if lazy and recycle else " Replay with lazy and recycle.")
         _seed(stack, target)
-        stack.enter_context(_ranks.joined(collectives, target))
+        stack.enter_context(_ranks.joined(collectives, target, all_replay=by_rank and rank is not None))
         runner = Runner(plan, devices, collectives)
         stack.callback(runner.release)
         progress = stack.enter_context(contextlib.closing(Progress(len(plan.steps) * iterations)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_memkit.trace import _saved
+from torch_memkit.trace import _saved, _supervisor
 from torch_memkit.trace._calls import Call
 from torch_memkit.trace._clock import Clock, Progress
 from torch_memkit.trace._collectives import Collectives
@@ -39,6 +39,7 @@ class Runner:
 
     def iterate(self, progress: Progress) -> None:
         for step in self._plan.steps:
+            _supervisor.position[0] = step.call.node.id
             try:
                 self._step(step)
             except RuntimeError as error:
@@ -52,12 +53,11 @@ class Runner:
         self._tensors.live.clear()
 
     def _allocate(self, storages: Iterable[Storage]) -> None:
-        missing = [storage for storage in storages if storage not in self._tensors.live]
-        if missing:
-            start = self.clock.mark()
-            for storage in missing:
+        for storage in storages:
+            if storage not in self._tensors.live:
+                start = self.clock.mark()
                 self._tensors.allocate(storage)
-            self.clock.charge(ALLOCATION, start)
+                self.clock.charge(ALLOCATION, start)
 
     def _step(self, step: Step) -> None:
         call, name, reason = step.call, step.call.node.name, step.call.reason
@@ -75,7 +75,7 @@ class Runner:
             self.reasons.setdefault(name, f"{reason} (node {call.node.id})")
         else:
             self.replayed[name] += 1
-        for *_, storage in step.results:
+        for _, _, _, storage in step.results:
             if storage not in self._tensors.live:
                 self._allocate([storage] if storage in self._plan.read else [])
             elif storage in self._plan.blank and storage.size:
@@ -88,7 +88,9 @@ class Runner:
     def _call(self, step: Step) -> None:
         call, tensors = step.call, self._tensors
         assert call.function is not None
-        arguments = {name: tensors.build(value) for name, value in call.arguments.items()}
+        arguments = call.arguments.copy()
+        for name, value in step.tensors:
+            arguments[name] = tensors.build(value)
         for name, item, apply, _ in step.repairs:
             holder: Any = arguments if item is None else arguments[name]
             key = name if item is None else item
@@ -106,8 +108,8 @@ class Runner:
             result = call.function(**given)
         self.clock.charge(call.node.name, start)
         results = result if isinstance(result, tuple) else (result,)
-        for place, item, storage in step.results:
-            tensors.adopt(storage, _item(_item(results, place), item))
+        for place, item, numel, storage in step.results:
+            tensors.adopt(storage, _item(_item(results, place), item), numel)
 
 
 def _cast(call: Call, arguments: dict[str, Any]) -> dict[str, Any]:

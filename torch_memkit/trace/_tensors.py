@@ -29,13 +29,14 @@ class Tensors:
         flat = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
         _fill.fill(flat, storage, self._ranges.get(storage))
 
-    def adopt(self, storage: Storage, tensor: Any) -> None:
+    def adopt(self, storage: Storage, tensor: Any, numel: int = 0) -> None:
         """Take an operator's own result as the storage, unless the recorded views would not lie in it."""
         if not isinstance(tensor, torch.Tensor):
             return
         if tensor.layout == torch.strided:
             suits = tensor.dtype in storage.dtypes and tensor.device == self._devices.place(storage.device)
-            if not (suits and 0 < storage.size <= tensor.untyped_storage().nbytes()):
+            # A result whose size depends on values can be shorter than it was, in a storage that is long enough.
+            if not (suits and numel <= tensor.numel() and 0 < storage.size <= tensor.untyped_storage().nbytes()):
                 return
         elif storage.size:
             return
