@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import torch_memkit as memkit
-from tests.trace.traces import Tensor, Watch, record, write
+from tests.trace.traces import Tensor, Watch, document, record, write
 from torch_memkit import cli
 
 folder = Path(sys.argv[1])
@@ -57,5 +57,17 @@ with Watch("neg") as watch:
 assert watch.calls[0][-1].tolist() == [-3, -3]
 with pytest.raises(ValueError, match=r"not from one job: rank 0 has .*\[8\] bytes at node 3; rank 1 has .*\[12\]"):
     memkit.replay(summing(2 + rank))
+
+# As NCCL records it: each rank is in a group of its own.
+trace = json.loads(summing(2).read_text())
+groups = json.dumps([{"pg_name": "alone", "ranks": [rank]}])
+first, second = document(("a", [groups], []), ("b", [["alone", "undefined"]], []))["nodes"]
+trace["nodes"].append(first | {"id": 8, "name": "## process_group:init ##", "attrs": []})
+trace["nodes"].append(second | {"id": 9, "name": "record_param_comms", "ctrl_deps": 3, "attrs": []})
+(folder / f"alone-{rank}.json").write_text(json.dumps(trace))
+with Watch("neg") as watch:
+    assert memkit.replay(folder / "alone-{rank}.json").replayed == 3
+assert watch.calls[0][0].tolist() == [rank + 1] * 2
+
 assert cli.main(["replay", str(folder / "job-{rank}.json"), "--json"]) == 0
 assert not dist.is_initialized()

@@ -67,6 +67,7 @@ DAMAGED = {
     "overwritten": ((TEXT[:500] + TEXT).encode(), r"more than one trace.* line \d+"),
     "same-id": (changed(["id"], 3), "node 3 .* two traces"),
     "quote": (TEXT.replace("aten::add", 'say "hi"', 1).encode(), "line 6.* does not escape quotes"),
+    "comma": (TEXT[:-2].encode() + b",}", r"damaged at line \d+"),
     "kineto": (b'{"schemaVersion": 1, "traceEvents": []}', "Kineto trace"),
     "other-json": (b"[1]", "not an execution trace"),
     "binary": (b"\x80\x04\x95pickle", "not JSON text"),

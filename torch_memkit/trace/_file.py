@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from torch_memkit._sizes import format_size
 
 LARGEST_TRACE = 2 << 30  # Of JSON. A training step of ResNet-50 takes 4 MiB.
 KNOWN_SCHEMAS = ("1.0.1", "1.0.2", "1.0.3", "1.0.4", "1.1.0", "1.1.1")
+
+_CUT_TOKEN = re.compile(r"[-+.\w]{0,8}\s*")
 
 
 def read_document(path: Path) -> tuple[str, list[Any]]:
@@ -68,7 +71,7 @@ def _explain(error: json.JSONDecodeError) -> str:
     if error.doc.count('"schema"') > 1:
         return f"it holds more than one trace, and its JSON breaks at {place}. Give each process its own file."
     # The parser stops at the start of the token that was cut, which is short unless it is a string.
-    last_token = error.msg != "Extra data" and not error.doc[error.pos + 8 :].strip()
+    last_token = error.msg != "Extra data" and _CUT_TOKEN.fullmatch(error.doc, error.pos)
     if last_token or error.msg.startswith("Unterminated string"):
         return f"it is cut short at {place}. The observer finishes the file when unregister_callback() is called."
     hint = " The observer does not escape quotes or backslashes in names: rename that record_function."

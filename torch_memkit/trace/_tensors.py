@@ -50,7 +50,7 @@ class Tensors:
             return torch.empty(value.shape, dtype=value.dtype, device=self._devices.place(value.address[1]))
         base = self.live.get(value.storage)
         if base is None:
-            raise ValueError("it reads a sparse tensor that no replayed call made")
+            raise ValueError("it reads a sparse or vmapped tensor that no replayed call made")
         if not value.storage.size:
             return base
         if base.dtype != value.dtype:
