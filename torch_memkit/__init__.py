@@ -3,6 +3,7 @@
 from torch_memkit import pinned
 from torch_memkit.checkpoint import auto_checkpoint
 from torch_memkit.data import DataLoader, collate, prefetch
+from torch_memkit.graph import schedule
 from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
 from torch_memkit.pinned._tensors import empty, pin, pin_, unpin_
 from torch_memkit.streams import (
@@ -14,6 +15,7 @@ from torch_memkit.streams import (
     stream_safe,
     to_device,
 )
+from torch_memkit.trace import replay
 from torch_memkit.weights import lazy_load, offload_weights
 
 __all__ = [
@@ -34,6 +36,8 @@ __all__ = [
     "pinned_alloc",
     "prefetch",
     "record_stream",
+    "replay",
+    "schedule",
     "stream_role",
     "stream_safe",
     "to_device",
