@@ -26,6 +26,10 @@ at::Tensor Shape::over(c10::Storage storage) const {
   return tensor;
 }
 
+at::Tensor Shape::hollow(c10::Device device) const {
+  return over(c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, device)));
+}
+
 bool is_dense(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kFlags({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
   return lazy::is_ordinary(tensor.key_set() - kFlags) && !tensor.is_meta() && !lazy::LazyStorage::of(tensor);

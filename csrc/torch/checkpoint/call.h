@@ -20,6 +20,8 @@ struct Shape {
 
   static Shape of(const at::Tensor& tensor) { return {Geometry::of(tensor), tensor.is_conj(), tensor.is_neg()}; }
   at::Tensor over(c10::Storage storage) const;
+  // With no bytes behind it.
+  at::Tensor hollow(c10::Device device) const;
 };
 
 // Whether a `Shape` and a storage are all there is to the tensor.

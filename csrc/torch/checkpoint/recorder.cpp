@@ -223,7 +223,7 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
   const bool in_function = in_custom_function();
   const bool is_view = !traits.makes_results && !handle.schema().is_mutable() && !handle.schema().returns().empty();
-  const bool reads_bytes = !is_view && !traits.changes_shape && !traits.leaves_blank;
+  const bool reads_bytes = !is_view && !traits.changes_shape;
   std::unique_lock lock(tape_mutex);
   catch_up();
 
@@ -248,6 +248,12 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
     if (!is_dense(tensor)) {
       op.repeatable = false;
       op.opaque = true;
+      return;
+    }
+    if (traits.reads_no_bytes) {
+      // Or a dropout mask could only be drawn again after the product that it is shaped like.
+      op.call.arguments[argument] = Shape::of(tensor).hollow(tensor.device());
+      op.elements += tensor.numel();
       return;
     }
     const int index = see(tensor, in_function);

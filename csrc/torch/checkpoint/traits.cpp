@@ -22,6 +22,9 @@ Traits classify(const c10::OperatorHandle& op) {
                                               "scatter", "put", "cumsum", "bincount", "histc", "cudnn_convolution_t"});
   traits.random = op.hasTag(at::Tag::nondeterministic_seeded);
   traits.leaves_blank = starts({"empty", "new_empty"});
+  traits.reads_no_bytes = starts({"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like",
+                                  "new_empty", "new_zeros", "new_ones", "new_full"}) &&
+                          !schema.is_mutable();
   traits.fills = starts({"fill_", "zero_", "copy_", "bernoulli_", "uniform_", "normal_", "exponential_", "random_"}) &&
                  name.ends_with("_") && !name.ends_with("diagonal_");
   traits.changes_shape = op.hasTag(at::Tag::inplace_view);

@@ -10,10 +10,11 @@ struct Traits {
   bool repeatable;                 // Given the same generator state.
   bool repeatable_on_accelerator;  // Where atomic additions land in any order.
   bool random;
-  bool leaves_blank;   // Its result is uninitialized, and usually filled by a kernel that the dispatcher never sees.
-  bool fills;          // It writes its target without reading it.
-  bool changes_shape;  // In place, and leaves the bytes alone.
-  bool makes_results;  // Some are not declared aliases of an argument.
+  bool leaves_blank;    // Its result is uninitialized, and usually filled by a kernel that the dispatcher never sees.
+  bool reads_no_bytes;  // It takes only the shape of its argument, as `zeros_like` does.
+  bool fills;           // It writes its target without reading it.
+  bool changes_shape;   // In place, and leaves the bytes alone.
+  bool makes_results;   // Some are not declared aliases of an argument.
   std::vector<bool> writes;
   std::optional<size_t> training;  // The argument that turns on writes to the running statistics.
   std::vector<bool> writes_in_training;
