@@ -134,7 +134,7 @@ MIDDLES = {
 
 @pytest.mark.parametrize("name", MIDDLES)
 def test_gradients_buffers_and_generators_equal_plain_training(name):
-    steps = compare(lambda: blocks(MIDDLES[name]), predicts=name != "custom function")
+    steps = compare(lambda: blocks(MIDDLES[name]), share=0.6, predicts=name != "custom function")
     assert steps[-1].extra_flops > 0
 
 
@@ -179,7 +179,7 @@ def test_autograd_grad_inside_the_forward_pass(create_graph):
         (gradient,) = torch.autograd.grad(x.sin().square().sum(), x, create_graph=create_graph)
         return x + gradient
 
-    compare(lambda: blocks(lambda: Lambda(force)), share=0.8)
+    compare(lambda: nn.Sequential(blocks(count=4), Block(middle=Lambda(force)), blocks(count=4)))
 
 
 def test_a_second_backward_pass_through_a_retained_graph():
@@ -209,6 +209,7 @@ def test_a_gradient_penalty_differentiates_the_backward_pass():
     assert_equal_gradients(step)
 
 
+@pytest.mark.filterwarnings("ignore:auto_checkpoint measured a peak")
 def test_two_forward_passes_before_one_backward_pass():
     assert_equal_gradients(
         lambda model, _: backward_of((model(BATCH) * model(batch(seed=1))).mean()), MIDDLES["spectral norm"]

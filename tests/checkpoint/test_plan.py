@@ -65,8 +65,8 @@ def test_extra_flops_are_those_that_torch_counts():
 
     model = fresh(blocks)
     plain = counted(model)
-    plan = memkit.auto_checkpoint(model, 2 * MiB, BATCH)
-    usual_step(model, 0)
+    plan = memkit.auto_checkpoint(model, 2 * MiB)
+    counted(model)
     # The plan also counts one for each element of the operators that torch has no formula for.
     assert 0 < counted(model) - plain <= plan.extra_flops <= 1.1 * (counted(model) - plain)
 
@@ -124,7 +124,7 @@ def test_gradient_accumulation():
     def step(model, _):
         return sum(backward_of(model(part).square().mean()) for part in BATCH.chunk(2))
 
-    compare(blocks, step, share=0.6, set_to_none=True, predicts=False)
+    compare(blocks, step)
 
 
 def test_the_model_looks_and_copies_as_before():
