@@ -37,6 +37,7 @@ def train(wrap, budget=None, with_example=False):
         optimizer.step()
         optimizer.zero_grad()
     state = [t.to_local() if hasattr(t, "to_local") else t for t in model.state_dict().values()]
+    del peaks[1]  # DDP then replaces its buckets, and the profiler sees the new ones come but not the old ones go.
     return max(peaks), [*state, torch.get_rng_state()], plan
 
 

@@ -17,7 +17,7 @@ SPEECH = {**VISION, "conv_dim": (32,) * 7}
 T5 = {"d_model": 64, "d_ff": 96, "num_layers": 2, "num_heads": 2, "vocab_size": 300}
 
 TRANSFORMERS = {
-    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 300},
     "llama": DECODER,
     "mistral": DECODER,
     "qwen3": DECODER,
@@ -31,7 +31,7 @@ TRANSFORMERS = {
     "roberta": TEXT,
     "modernbert": {**DECODER, "cls_token_id": 1, "sep_token_id": 2},
     "t5": T5,
-    "bart": SEQ2SEQ,
+    "bart": {**SEQ2SEQ, "vocab_size": 300},
     "marian": SEQ2SEQ,
     "mixtral": DECODER,
     "qwen2_moe": {**EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 32},

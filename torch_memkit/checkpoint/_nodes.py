@@ -25,16 +25,21 @@ class Graded(NamedTuple):
 
 
 class Walk:
-    """Gradients are taken to come from the latest outputs: from a loss, and not from the logits behind it."""
+    """Gradients are taken to come from the latest outputs: from a loss, and not from the logits behind it.
+
+    Without a loss they also come from the first, which by custom is the main one, as hidden states are beside a pooler.
+    """
 
     def __init__(self, recording: Recording, outputs: Sequence[torch.Tensor]) -> None:
         self._recording = recording
         self._first: int = recording.native.first_node()
         self._nodes: dict[int, Any] = {}
         self.seeds: list[tuple[Any, int]] = []
-        edges = dict.fromkeys((t.grad_fn, t.output_nr) for t in outputs if t.grad_fn is not None)
+        outputs = [t for t in outputs if t.grad_fn is not None]
+        edges = list(dict.fromkeys((t.grad_fn, t.output_nr) for t in outputs))
+        main = edges[:1] if all(t.dim() for t in outputs) else []
         for node, index in sorted(edges, key=lambda edge: -autograd.sequence_number(edge[0])):
-            if self._visit(node) or any(node is seeded for seeded, _ in self.seeds):
+            if self._visit(node) or any(node is seeded for seeded, _ in (*self.seeds, *main)):
                 self.seeds.append((node, index))
 
         tickets = collections.defaultdict(list)

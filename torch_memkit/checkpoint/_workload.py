@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_memkit import _native
-from torch_memkit.checkpoint._graph import Graph, Problem, Schedule
+from torch_memkit.checkpoint._graph import Graph, Problem
 from torch_memkit.checkpoint._planner import Planner, Route
 from torch_memkit.checkpoint._recording import Recording
 from torch_memkit.checkpoint._rehearsal import rehearse
@@ -121,9 +121,11 @@ class Workload:
         for stop, since_the_last, own_peak in rows:
             first_op, node = course.stops[stop]
             excess = max(own_excess, since_the_last - max(expected[start:first_op], default=since_the_last), 0)
-            for index in _nodes_in(schedule[start:first_op]):
-                # An accelerator's peaks are only upper bounds.
-                measured = excess if self._exact else min(excess, guesses[index])
+            for place in (place for place in range(start, first_op) if schedule[place] < 0):
+                index = ~schedule[place]
+                # One reading covers several nodes, and so only bounds each. On an accelerator, all readings are bounds.
+                bound = min(max(since_the_last - expected[place], excess), guesses[index])
+                measured = max(excess, bound) if self._exact else bound
                 unknown[index] = max(measured, before[index]) if before else measured
             start, own_excess = node, own_peak - max(expected[first_op:node], default=own_peak)
         if self.course(self.situation(missing)._replace(unknown=tuple(unknown)), budget) is None:
@@ -140,10 +142,6 @@ class Workload:
             for value, lent in enumerate(self._lent)
         ]
         return _native.extension().Guide(self._structure, self._elements, fates)
-
-
-def _nodes_in(schedule: Schedule) -> list[int]:
-    return [~entry for entry in schedule if entry < 0]
 
 
 def _problem(graph: Graph, backward: Any, unexplained: int, situation: Situation) -> Problem:
