@@ -20,9 +20,9 @@ INPUTS = {
     "t5": {**PADDED, "decoder_input_ids": TOKENS},
     "bart": PADDED,
     "mamba": {"input_ids": TOKENS[:, :12]},
-    **dict.fromkeys(["vit", "swin", "convnext"], {"pixel_values": IMAGES}),
+    **{key: {"pixel_values": IMAGES} for key in ["vit", "swin", "convnext"]},
     "wav2vec2": {"input_values": torch.randn(2, 8000, generator=_draws), "mask_time_indices": TOKENS[:2, :24] < 50},
-    **dict.fromkeys(["resnet18", "mobilenet_v3_small", "efficientnet_b0"], {"x": IMAGES[..., :96, :96]}),
+    **{key: {"x": IMAGES[..., :96, :96]} for key in ["resnet18", "mobilenet_v3_small", "efficientnet_b0"]},
     "Transformer": {"src": SEQUENCES, "tgt": SEQUENCES},
 }
 

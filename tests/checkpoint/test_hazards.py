@@ -296,3 +296,15 @@ def test_an_exception_in_the_forward_pass_leaves_nothing_behind():
         return usual_step(model, index)
 
     compare(build, step)
+
+
+@pytest.mark.slow
+def test_compiled_layers_inside_the_model():
+    def build():
+        model = blocks()
+        for block in model[::2]:
+            block.compile(backend="aot_eager")
+        return model
+
+    usual_step(fresh(build), 0)
+    compare(build, share=0.8, predicts=False)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import statistics
 from typing import NamedTuple
 
 from torch_memkit.checkpoint._graph import Graph
@@ -67,7 +68,11 @@ def _bounds(graph: Graph, crossing: list[list[int]]) -> list[int]:
         if position - 1 in graph.ops and graph.final >= set(crossing[position])
     }
     forced = {0, count, *(position for position in graph.barriers if position < count)}
-    bounds = sorted(forced | {position for position in width if len(crossing[position]) == 1})
+    single = {position for position in width if len(crossing[position]) == 1}
+    # The chain holds a stage's input through its backward, which is a waste if that is large and unread, as logits are.
+    usual = statistics.median(width[position] for position in single) if single else 0
+    needed = {value for node in graph.nodes for value in node.needs}
+    bounds = sorted(forced | {p for p in single if width[p] <= 2 * usual or crossing[p][0] in needed})
     # Where several tensors always flow side by side, long stretches are split at their narrowest point.
     index = 0
     while index + 1 < len(bounds):

@@ -7,7 +7,6 @@ ends, and makes up for what it lacks by running operators again.
 import collections
 import contextlib
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -72,7 +71,7 @@ class Driver:
             self._workloads[signature] = described, workload
             if len(self._workloads) > MOST_WORKLOADS:
                 self._workloads.popitem(last=False)
-            self.latest = self._set_out(recorded, workload, workload.situation(missing), trial)
+            self.latest = self._set_out(recorded, workload, self._expect(workload, missing), trial)
             recorded.on_backward(_Beginning(self.latest, self.budget, parameters))
         return output
 
@@ -94,16 +93,15 @@ class Driver:
                 stacklevel=5,
             )
 
+    def _expect(self, workload: Workload, missing: Missing) -> Situation:
+        latest = self.latest
+        drops_outputs = latest is not None and latest.held is not None and latest.held <= latest.workload.losses
+        return workload.expect(missing, self.budget, drops_outputs)
+
     def _set_out(self, recorded: Any, workload: Workload, situation: Situation, trial: bool) -> Outlook:
         found = workload.course(situation, self.budget)
         if found is None:
-            smallest = workload.planner(situation).smallest_budget
-            hint = " Gradients that do not exist yet count; zero_grad(set_to_none=False) keeps them out."
-            raise ValueError(
-                f"a budget of {self.budget} bytes is too small for this model and input: the smallest budget that "
-                f"works is {smallest} bytes ({math.ceil(smallest / 2**20 * 10) / 10} MiB)."
-                + (hint if situation.missing else "")
-            )
+            raise workload.refusal(situation, self.budget)
         course = found[0] if trial else _from_here(recorded, workload, situation, found[0], self.budget)
         return Outlook(
             workload, situation, found[0], course, None if trial else recorded.follow(course.native), recorded.hoarded()
@@ -116,7 +114,7 @@ class Driver:
         ]
         nearest = min((size for size, _ in known), default=0)
         workloads = [workload for size, workload in known if size == nearest][:_MOST_GUIDES]
-        return [found[1] for w in workloads if (found := w.course(w.situation(missing), self.budget))]
+        return [found[1] for w in workloads if (found := w.course(self._expect(w, missing), self.budget))]
 
 
 class _Beginning:
@@ -133,8 +131,12 @@ class _Beginning:
         workload.note_held(held)
         # A gradient that was dropped since the forward pass began comes back without raising the peak.
         outlook.can_teach = is_first and not keeps_graph and _missing_gradients(self._parameters) == situation.missing
-        if not held <= situation.held and (found := workload.course(situation._replace(held=held), self._budget)):
-            situation, course = situation._replace(held=held), found[0]
+        if not held <= situation.held:
+            situation = situation._replace(held=held)
+            found = workload.course(situation, self._budget)
+            if found is None:
+                raise workload.refusal(situation, self._budget)
+            course = found[0]
         course = _from_here(recorded, workload, situation, course, self._budget)
         if keeps_graph and not course.extra_flops:
             retained = held | {workload.graph.buffer_of[value] for value in course.route.kept}

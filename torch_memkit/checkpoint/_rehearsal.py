@@ -171,7 +171,8 @@ class _Rehearsal:
             rough = self._guess(graded, inputs, wanted)
             native.make_room(rough.guess + graded.saved_bytes + sum(sizes.values()))
         zeros = functools.partial(torch.zeros, dtype=torch.uint8, device=self._device)
-        storages = [zeros(nbytes).untyped_storage() for nbytes in sizes.values()]
+        blanks = [zeros(nbytes) for nbytes in sizes.values()]
+        storages = [blank.untyped_storage() for blank in blanks]
         tensors = [
             g
             and zeros(0)
@@ -180,8 +181,8 @@ class _Rehearsal:
             for g in inputs
         ]
         with contextlib.ExitStack() as stack:
-            stack.callback(native.rehearse, [])
-            native.rehearse(graded.tickets)
+            stack.callback(native.rehearse, [], None)
+            native.rehearse(graded.tickets, max(blanks, key=len, default=None))
             native.take_peak()
             before = native.current()
             try:

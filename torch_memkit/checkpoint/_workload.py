@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch_memkit.checkpoint._schedules import drops
 
 # For the scalars around a loss.
 _SLACK = 256
+_SCALAR = 16
 # Gathered weights, those of the next layer, their gradients, and the buffers that carry them.
 _COPIES_OF_FREED_WEIGHTS = 5
 _KEEP, _PARK = 1, 2
@@ -65,7 +67,10 @@ class Workload:
         recording = Recording(native)
         self._backward = rehearse(recording, outputs, indices, device)
         self.graph = recording.graph(self._backward.steps, offload)
-        self.outputs = recording.outputs()
+        self._outputs = recording.outputs()
+        # What is left of them once the program has taken the loss and dropped the rest, if there is a loss.
+        has_loss = any(output.dim() == 0 and output.requires_grad for output in outputs)
+        self.losses = frozenset(b for b in self._outputs if not has_loss or self.graph.buffers[b].size <= _SCALAR)
         self._seen_held: frozenset[int] | None = None
         self._unexplained = recording.unexplained + _SLACK
         self._freed_weights = recording.largest_emptied_group()
@@ -80,11 +85,30 @@ class Workload:
         )
         self._courses: dict[Situation, tuple[Course, Any] | None] = {}
 
-    def situation(self, missing: Missing, held: frozenset[int] | None = None) -> Situation:
-        """By default the program is taken to hold what it has before, or at first all the outputs."""
-        if held is None:
-            held = self.outputs if self._seen_held is None else self._seen_held
+    def situation(self, missing: Missing) -> Situation:
+        """The program is taken to hold what it has before, or at first all the outputs."""
+        held = self._outputs if self._seen_held is None else self._seen_held
         return Situation(held, missing, self._measured.get(missing) or self.guesses(missing))
+
+    def expect(self, missing: Missing, budget: int, drops_outputs: bool) -> Situation:
+        """Counts on the program to keep just the loss, if that is its habit or the only way to fit."""
+        situation = self.situation(missing)
+        lean = situation._replace(held=self.losses)
+        if self._seen_held is None and (drops_outputs or not self.course(situation, budget)):
+            return lean if self.course(lean, budget) else situation
+        return situation
+
+    def refusal(self, situation: Situation, budget: int) -> ValueError:
+        smallest, lean = (self.planner(s).smallest_budget for s in (situation, situation._replace(held=self.losses)))
+        message = (
+            f"a budget of {budget} bytes is too small for this model and input: the smallest budget that works is "
+            f"{smallest} bytes ({math.ceil(smallest / 2**20 * 10) / 10} MiB)."
+        )
+        if lean < smallest:
+            message += f" With all outputs but the loss dropped before backward(), it is {lean} bytes."
+        if situation.missing:
+            message += " Gradients that do not exist yet count; zero_grad(set_to_none=False) keeps them out."
+        return ValueError(message)
 
     def guesses(self, missing: Missing) -> tuple[int, ...]:
         sharded = _COPIES_OF_FREED_WEIGHTS * self._freed_weights + sum(size for _, size in missing)

@@ -76,7 +76,7 @@ std::shared_ptr<Readings> Pass::follow(std::shared_ptr<const Schedule> schedule)
   return readings_ = std::make_shared<Readings>();
 }
 
-void Pass::rehearse(const std::vector<int>& tickets) {
+void Pass::rehearse(const std::vector<int>& tickets, const std::optional<at::Tensor>& zeros) {
   std::lock_guard lock(tape_mutex);
   stand_ins_.clear();
   for (int index : tickets) {
@@ -84,6 +84,7 @@ void Pass::rehearse(const std::vector<int>& tickets) {
     const Buffer& buffer = tape.buffers[ticket.buffer];
     const Value& value = tape.values[buffer.value];
     auto& stand_in = stand_ins_[ticket.buffer];
+    if (ticket.fractional && zeros && zeros->nbytes() >= buffer.nbytes) stand_in = zeros->storage();
     if (!stand_in && !buffer.emptied) stand_in = value.held ? value.held : c10::Storage(buffer.storage.lock());
     // Integers may be indices or lengths, which kernels trust.
     if (!stand_in)

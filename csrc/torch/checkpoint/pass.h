@@ -38,8 +38,9 @@ class Pass {
   std::vector<int> buffers_held_by_program() const;
   // Drops all that the schedule does not start from.
   std::shared_ptr<Readings> follow(std::shared_ptr<const Schedule> schedule);
-  // Lets autograd's nodes be called before the backward pass, to measure them. These tickets give zeros if need be.
-  void rehearse(const std::vector<int>& tickets);
+  // Lets autograd's nodes be called before the backward pass, to measure them. These tickets give zeros if need be,
+  // and share `zeros` where they fit in it: the program still holds its outputs, so there is less room than later.
+  void rehearse(const std::vector<int>& tickets, const std::optional<at::Tensor>& zeros);
   void close();
 
   Tape tape;
