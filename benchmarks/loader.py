@@ -75,7 +75,6 @@ def compare(name: str, dataset: Dataset[Any], workers: int) -> tuple[object, ...
 
 
 def main() -> None:
-    print(f"Device: {torch.cuda.get_device_name()}")
     images, records = Repeated(lambda _: torch.randn(3, 224, 224), 30), Repeated(record, 200)
     # These first: torch's pin thread leaves the process with one thread.
     rows = [compare("3×224×224 images", images, 0), compare("Dicts of 20 small tensors", records, 0)]

@@ -1,20 +1,23 @@
-"""Measuring time and resident memory, and printing the result."""
+"""Measuring time, memory and FLOPs, and printing the result."""
 
 import itertools
 import json
-import platform
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.utils import flop_counter
+from torch.utils._python_dispatch import TorchDispatchMode
 
 MiB = 1 << 20
+IMAGES = Path(__file__).parent.parent / "docs" / "images"
+Key = TypeVar("Key")
 
 
 def resident_bytes(field: str = "VmRSS") -> int:
@@ -46,6 +49,31 @@ def profiled_peak(work: Callable[[], object], device: str = "cpu") -> int:
     return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), default=0)
 
 
+class _Flops(TorchDispatchMode):
+    """Torch's own counter makes compiled code run uncompiled, and counts the CPU's fused attention as nothing."""
+
+    total = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, packet = op(*args, **(kwargs or {})), op.overloadpacket
+        if "flash_attention_for_cpu" in packet.__name__:
+            packet = getattr(torch.ops.aten, packet.__name__.replace("_for_cpu", ""))
+        if packet in flop_counter.flop_registry:
+            self.total += flop_counter.flop_registry[packet](*args, **(kwargs or {}), out_val=result)
+        return result
+
+
+def counted_flops(work: Callable[[], object]) -> int:
+    """Of matrix products, convolutions and attention."""
+    with _Flops() as counter:
+        work()
+    return counter.total
+
+
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     result = work()  # Held, so that freeing it is not timed.
@@ -54,7 +82,7 @@ def seconds(work: Callable[[], object]) -> float:
     return elapsed
 
 
-def interleaved_medians(works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def interleaved_medians(works: Mapping[Key, Callable[[], object]], rounds: int) -> dict[Key, float]:
     """Median seconds of each, after one warm-up. Taking turns spreads a busy spell over all of them."""
     samples = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds + 1)][1:]
     return {name: statistics.median(sample[name] for sample in samples) for name in works}
@@ -68,6 +96,6 @@ def in_fresh_process(module: str, *arguments: str, environment: dict[str, str] |
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n{title} (torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()})\n")
+    print(f"\n**{title}**\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

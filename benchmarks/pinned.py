@@ -105,7 +105,6 @@ def reserved_behind_a_stall(context: Any, record: bool) -> tuple[str, object]:
 
 
 def main() -> None:
-    print(f"Device: {torch.cuda.get_device_name()}")
     locked_memory()
     allocations = {
         "torch.empty": lambda: torch.empty(MiB, pin_memory=True),

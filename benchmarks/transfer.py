@@ -49,9 +49,8 @@ def overlap(size: int, width: int, rounds: int) -> list[tuple[object, ...]]:
 
 def main() -> None:
     if controls.ACTIVE or not torch.cuda.is_available():
-        print("benchmarks.transfer needs a real GPU: the emulator's times would mean nothing.")
+        print("No figures: this needs a real GPU, since the emulator's times would mean nothing.")
         return
-    print(f"Device: {torch.cuda.get_device_name()}")
     rows = [row for size in (1, 16, 256) for row in bandwidth(size * MiB, 21)]
     print_table("Copy bandwidth", ("MiB", "Host memory", "Upload GB/s", "Download GB/s"), rows)
     print_table("Overlap with compute", ("Upload", "Milliseconds a step", "Time"), overlap(64 * MiB, 6144, 7))

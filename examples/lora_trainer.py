@@ -46,7 +46,7 @@ def build(lazily: bool) -> torch.nn.Module:
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.05, fan_in_fan_out=True))
 
 
-def train(data: list[Sample], batch_size: int, budget: int | None) -> tuple[list[float], Any]:
+def train(data: list[Sample], budget: int | None) -> tuple[list[float], Any]:
     """The losses, and the record of the memory that training took. Without a budget, only `track` is used."""
     model = build(lazily=budget is not None)
     if budget is not None:
@@ -55,7 +55,7 @@ def train(data: list[Sample], batch_size: int, budget: int | None) -> tuple[list
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
-            per_device_train_batch_size=batch_size,
+            per_device_train_batch_size=1,
             num_train_epochs=1,
             learning_rate=1e-3,
             logging_steps=1,
@@ -77,8 +77,8 @@ def main() -> int:
     options = parser.parse_args()
 
     data = samples(options.steps, options.length)
-    plain_losses, plain = train(data, 1, None)
-    losses, record = train(data, 1, int(plain.peak_bytes * options.share))
+    plain_losses, plain = train(data, None)
+    losses, record = train(data, int(plain.peak_bytes * options.share))
     if options.page:
         record.save(options.page)
     print(f"\nplain torch\n{plain.summary()}\n\ntorch-memkit\n{record.summary()}\n")

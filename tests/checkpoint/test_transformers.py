@@ -59,6 +59,7 @@ def test_a_budget_that_has_no_room_for_the_logits_works_only_if_they_are_dropped
     assert not any(weight.grad.any() for weight in model.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_kv_cache_is_appended_to_once_and_never_by_planning():
     caches = []
     for budget in (None, 6 * MiB):

@@ -33,6 +33,7 @@ class Backward(NamedTuple):
     running: list[int]
     guesses: list[int]
     leaves: list[list[tuple[int, int]]]  # The gradients that it completes: a parameter's index or -1, and bytes.
+    rehearsed: int  # The most bytes that calling any one of them took.
 
 
 class _Layout(NamedTuple):
@@ -81,6 +82,7 @@ class _Rehearsal:
         self._owners: collections.Counter[int] = collections.Counter()
         self._steps: list[Step] = []
         self._known: dict[object, _Result] = {}
+        self._most = 0
 
     def run(self, parameters: Mapping[int, int]) -> Backward:
         seeds = [self._new(_Layout.dense(*autograd.gradient_shape(*edge))) for edge in self._walk.seeds]
@@ -97,7 +99,7 @@ class _Rehearsal:
         profile = Lifetimes(self._sizes, self._steps, upstream).profile()
         running = [max(profile[start:end]) for start, end in itertools.pairwise([*starts, len(profile)])]
         steps = [(graded.number, graded.tickets) for graded in self._walk.order]
-        return Backward(steps, [profile[start] for start in starts], running, guesses, leaves)
+        return Backward(steps, [profile[start] for start in starts], running, guesses, leaves, self._most)
 
     def _new(self, layout: _Layout) -> _Gradient:
         self._sizes.append(layout.nbytes)
@@ -182,7 +184,7 @@ class _Rehearsal:
         ]
         with contextlib.ExitStack() as stack:
             stack.callback(native.rehearse, [], None)
-            native.rehearse(graded.tickets, max(blanks, key=len, default=None))
+            stand_ins = native.rehearse(graded.tickets, max(blanks, key=len, default=None))
             native.take_peak()
             before = native.current()
             try:
@@ -191,6 +193,7 @@ class _Rehearsal:
                 return None
             results = [_as_wanted(r, shape) for r, shape in zip(_listed(results), wanted, strict=True)]
             peak = native.take_peak() - before
+        self._most = max(self._most, sum(sizes.values()) + stand_ins + peak)
         outputs: list[_Gradient | None] = []
         for result in results:
             if result is None:

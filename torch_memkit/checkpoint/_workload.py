@@ -73,6 +73,9 @@ class Workload:
         self.losses = frozenset(b for b in self._outputs if not has_loss or self.graph.buffers[b].size <= _SCALAR)
         self._seen_held: frozenset[int] | None = None
         self._unexplained = recording.unexplained + _SLACK
+        fixed = {*self.graph.permanent, *(buffer for node in self.graph.nodes for buffer in node.fixed)}
+        self._bytes_to_plan = sum(self.graph.buffers[buffer].size for buffer in fixed) + self._backward.rehearsed
+        self._bytes_to_plan += self._unexplained
         self._freed_weights = recording.largest_emptied_group()
         self._structure, self._elements = (
             [getattr(op, key) for op in recording.ops] for key in ("structure", "elements_read")
@@ -94,12 +97,14 @@ class Workload:
         """Counts on the program to keep just the loss, if that is its habit or the only way to fit."""
         situation = self.situation(missing)
         lean = situation._replace(held=self.losses)
-        if self._seen_held is None and (drops_outputs or not self.course(situation, budget)):
+        can_be_lean = self._seen_held is None and self._bytes_to_plan <= budget
+        if can_be_lean and (drops_outputs or not self.course(situation, budget)):
             return lean if self.course(lean, budget) else situation
         return situation
 
     def refusal(self, situation: Situation, budget: int) -> ValueError:
         smallest, lean = (self.planner(s).smallest_budget for s in (situation, situation._replace(held=self.losses)))
+        lean = max(lean, self._bytes_to_plan)
         message = (
             f"a budget of {budget} bytes is too small for this model and input: the smallest budget that works is "
             f"{smallest} bytes ({math.ceil(smallest / 2**20 * 10) / 10} MiB)."

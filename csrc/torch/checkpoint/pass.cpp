@@ -76,7 +76,7 @@ std::shared_ptr<Readings> Pass::follow(std::shared_ptr<const Schedule> schedule)
   return readings_ = std::make_shared<Readings>();
 }
 
-void Pass::rehearse(const std::vector<int>& tickets, const std::optional<at::Tensor>& zeros) {
+size_t Pass::rehearse(const std::vector<int>& tickets, const std::optional<at::Tensor>& zeros) {
   std::lock_guard lock(tape_mutex);
   stand_ins_.clear();
   for (int index : tickets) {
@@ -90,6 +90,10 @@ void Pass::rehearse(const std::vector<int>& tickets, const std::optional<at::Ten
     if (!stand_in)
       stand_in = ticket.fractional || buffer.emptied ? zeroed(buffer.nbytes, tape.device) : tape.obtain(buffer.value);
   }
+  size_t nbytes = 0;
+  for (const auto& [index, stand_in] : stand_ins_)
+    if (!zeros || !stand_in.is_alias_of(zeros->storage())) nbytes += stand_in.nbytes();
+  return nbytes;
 }
 
 void Pass::close() {

@@ -40,7 +40,8 @@ class Pass {
   std::shared_ptr<Readings> follow(std::shared_ptr<const Schedule> schedule);
   // Lets autograd's nodes be called before the backward pass, to measure them. These tickets give zeros if need be,
   // and share `zeros` where they fit in it: the program still holds its outputs, so there is less room than later.
-  void rehearse(const std::vector<int>& tickets, const std::optional<at::Tensor>& zeros);
+  // Returns the bytes of the others.
+  size_t rehearse(const std::vector<int>& tickets, const std::optional<at::Tensor>& zeros);
   void close();
 
   Tape tape;
