@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -71,7 +72,9 @@ class Variant:
 
 
 def in_layers(count: int, model: Any) -> None:
-    model.gradient_checkpointing_enable()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Its new name is missing from earlier versions.
+        model.gradient_checkpointing_enable()
     for layer in [m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)][count:]:
         layer.gradient_checkpointing = False
 

@@ -63,12 +63,12 @@ def test_extra_flops_are_those_that_torch_counts():
             usual_step(model, 0)
         return counter.get_total_flops()
 
-    model = fresh(blocks)
+    model = fresh(lambda: blocks(lambda: nn.Sequential(nn.BatchNorm1d(256), Lambda(lambda x: x.reshape(-1, 256)))))
     plain = counted(model)
-    plan = memkit.auto_checkpoint(model, 2 * MiB)
-    counted(model)
+    plan = memkit.auto_checkpoint(model, 3 * MiB, BATCH)
     # The plan also counts one for each element of the operators that torch has no formula for.
-    assert 0 < counted(model) - plain <= plan.extra_flops <= 1.1 * (counted(model) - plain)
+    extra = counted(model) - plain
+    assert 0 < extra <= plan.extra_flops <= 1.1 * extra
 
 
 def test_planning_stays_in_the_budget_and_leaves_no_trace():

@@ -220,10 +220,10 @@ void Recorder::note_result(Op& op, const Traits& traits, const at::Tensor& resul
 
 void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   const Traits& traits = traits_of(handle);
+  if (traits.ignored) return handle.redispatchBoxed(keys, &stack);
   const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
   const bool in_function = in_custom_function();
-  const bool is_view = !traits.makes_results && !handle.schema().is_mutable() && !handle.schema().returns().empty();
-  const bool reads_bytes = !is_view && !traits.changes_shape;
+  const bool reads_bytes = !traits.is_view && !traits.changes_shape;
   std::unique_lock lock(tape_mutex);
   catch_up();
 
@@ -234,7 +234,7 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   op.after_emptying = std::exchange(emptied_, false);
   op.unexplained = unexplained();
   const bool in_plain_backward = !op.call.settings.grad && torch::autograd::get_current_graph_task_id() != graph_task_;
-  op.repeatable = traits.repeatable && (tape_.device.is_cpu() || traits.repeatable_on_accelerator) && !is_view &&
+  op.repeatable = traits.repeatable && (tape_.device.is_cpu() || traits.repeatable_on_accelerator) && !traits.is_view &&
                   !traits.changes_shape && !in_plain_backward && current_stream(tape_.device) == tape_.stream;
   for (auto& argument : op.call.arguments) {
     if (argument.isInt()) op.shapes = c10::hash_combine(op.shapes, argument.toInt());

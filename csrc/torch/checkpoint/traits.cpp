@@ -13,8 +13,6 @@ Traits classify(const c10::OperatorHandle& op) {
         prefixes, [&](const char* prefix) { return name.starts_with("aten::") && name.substr(6).starts_with(prefix); });
   };
   Traits traits;
-  traits.hash =
-      c10::hash_combine(std::hash<std::string_view>()(name), std::hash<std::string>()(schema.overload_name()));
   // Other libraries' operators may communicate or keep state, and so does the dropout in the vendors' RNNs.
   traits.repeatable = starts({""}) && !starts({"_cudnn_rnn", "miopen_rnn", "_cudnn_init", "from_file"}) &&
                       !op.hasTag(at::Tag::nondeterministic_bitwise);
@@ -29,6 +27,13 @@ Traits classify(const c10::OperatorHandle& op) {
                  name.ends_with("_") && !name.ends_with("diagonal_");
   traits.changes_shape = op.hasTag(at::Tag::inplace_view);
   traits.makes_results = std::ranges::any_of(schema.returns(), [](const auto& result) { return !result.alias_info(); });
+  traits.is_view = !traits.makes_results && !schema.is_mutable() && !schema.returns().empty();
+  // A dispatch mode, such as a FLOP counter, adds detaches and renames these. The plan that it measures must stay.
+  traits.ignored = name == "aten::detach";
+  const bool batch_norm = name == "aten::native_batch_norm" || name == "aten::_native_batch_norm_legit";
+  traits.hash = std::hash<std::string>()(traits.is_view ? "view"
+                                         : batch_norm   ? "batch_norm"
+                                                        : schema.name() + "." + schema.overload_name());
   traits.training = schema.argumentIndexWithName("training");
   traits.generator = schema.argumentIndexWithName("generator");
   // Two families write without saying so in their schemas.

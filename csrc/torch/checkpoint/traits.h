@@ -14,7 +14,9 @@ struct Traits {
   bool reads_no_bytes;  // It takes only the shape of its argument, as `zeros_like` does.
   bool fills;           // It writes its target without reading it.
   bool changes_shape;   // In place, and leaves the bytes alone.
-  bool makes_results;   // Some are not declared aliases of an argument.
+  bool ignored;         // Not recorded.
+  bool is_view;
+  bool makes_results;  // Some are not declared aliases of an argument.
   std::vector<bool> writes;
   std::optional<size_t> training;  // The argument that turns on writes to the running statistics.
   std::vector<bool> writes_in_training;
