@@ -1,0 +1,133 @@
+#include "torch/meter/device_watch.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+#include <link.h>
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+
+#include "torch/meter/leaf_mutex.h"
+
+namespace memkit::meter {
+namespace {
+
+using c10::CachingDeviceAllocator::AllocatorTraceTracker;
+using c10::CachingDeviceAllocator::TraceEntry;
+
+constexpr int64_t kGranule = 512;
+
+struct Account {
+  c10::CachingAllocator::Stat bytes;  // At the latest event.
+  uint64_t events = 0;
+  const void* unsettled = nullptr;
+  int64_t reported = 0;  // For the unsettled block.
+};
+
+struct DeviceWatches {
+  std::atomic<bool> attached = false, any = false;
+  std::vector<DeviceWatcher*> all;
+  std::map<c10::DeviceIndex, Account> accounts;
+}& device_watches = *new DeviceWatches;
+
+// Takes the allocator's lock, which is recursive, and so must come before `leaf_mutex`.
+c10::CachingAllocator::Stat block_bytes(c10::DeviceIndex index) {
+  return c10::getDeviceAllocator(c10::kCUDA)->getDeviceStats(index).allocated_bytes[0];
+}
+
+void settle(c10::Device device, Account& account, const c10::CachingAllocator::Stat& bytes) {
+  const auto more = bytes.allocated - account.bytes.allocated - account.reported;
+  if (const auto* block = std::exchange(account.unsettled, nullptr); block && more > 0)
+    for (auto* watcher : device_watches.all) watcher->grew(device, block, more);
+  account.bytes = bytes;
+}
+
+// The statistics include a free by the time it is traced, but not yet an allocation.
+void on_trace(const TraceEntry& entry) {
+  if (!device_watches.any || (entry.action_ != TraceEntry::ALLOC && entry.action_ != TraceEntry::FREE_REQUESTED))
+    return;
+  const c10::Device device(c10::kCUDA, entry.device_);
+  const auto* block = reinterpret_cast<const void*>(entry.addr_);
+  const int64_t at_least = (entry.size_ + kGranule - 1) / kGranule * kGranule;
+  const auto bytes = block_bytes(entry.device_);
+  std::lock_guard lock(leaf_mutex());
+  auto& account = device_watches.accounts[entry.device_];
+  const auto freed = std::max(bytes.freed - account.bytes.freed, at_least);
+  settle(device, account, bytes);
+  ++account.events;
+  if (entry.action_ == TraceEntry::ALLOC) {
+    account.unsettled = block;
+    account.reported = at_least;
+    for (auto* watcher : device_watches.all) watcher->allocated(device, block, at_least);
+  } else {
+    for (auto* watcher : device_watches.all) watcher->freed(device, block, freed);
+  }
+}
+
+// `CUDAAllocator` is declared only in a header that needs the CUDA toolkit. Torch exports one subclass whole, and the
+// place of the method in that class's virtual table is its place in every other's, whatever the version of torch.
+std::optional<size_t> slot_of_attach() {
+  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (!library) return std::nullopt;
+  auto** table =
+      static_cast<void**>(dlsym(library, "_ZTVN5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocatorE"));
+  Dl_info info;
+  void* symbol = nullptr;
+  if (!table || !dladdr1(table, &info, &symbol, RTLD_DL_SYMENT) || !symbol) return std::nullopt;
+  constexpr size_t kHeader = 2;  // The offset to the top, and the type.
+  for (size_t index = kHeader; index < static_cast<ElfW(Sym)*>(symbol)->st_size / sizeof(void*); ++index) {
+    if (!dladdr(table[index], &info) || !info.dli_sname) continue;
+    const std::string_view name = info.dli_sname;
+    if (name.find("27attachAllocatorTraceTrackerESt8functionI") != name.npos) return index - kHeader;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool attach_to_cuda() try {
+  if (device_watches.attached) return true;
+  const auto slot = slot_of_attach();
+  if (!slot) return false;
+  auto* allocator = c10::getDeviceAllocator(c10::kCUDA);
+  using Attach = void (*)(c10::DeviceAllocator*, AllocatorTraceTracker);
+  (*reinterpret_cast<Attach**>(allocator))[*slot](allocator, & on_trace);
+  device_watches.attached = true;
+  settle_devices();
+  return true;
+} catch (const c10::Error&) {
+  return false;
+}
+
+void start_watching_devices(DeviceWatcher& watcher) {
+  device_watches.any = true;
+  settle_devices();
+  std::lock_guard lock(leaf_mutex());
+  device_watches.all.push_back(&watcher);
+}
+
+void stop_watching_devices(DeviceWatcher& watcher) {
+  settle_devices();
+  std::lock_guard lock(leaf_mutex());
+  std::erase(device_watches.all, &watcher);
+  device_watches.any = !device_watches.all.empty();
+}
+
+void settle_devices() {
+  if (!device_watches.attached) return;
+  static const auto count = c10::impl::VirtualGuardImpl(c10::kCUDA).deviceCount();
+  for (c10::DeviceIndex index = 0; index < count; ++index) {
+    std::unique_lock lock(leaf_mutex());
+    auto& account = device_watches.accounts[index];
+    const auto events = account.events;
+    lock.unlock();
+    const auto bytes = block_bytes(index);
+    lock.lock();
+    // An event in between has settled the account itself.
+    if (account.events == events) settle({c10::kCUDA, index}, account, bytes);
+  }
+}
+
+}  // namespace memkit::meter
