@@ -2,11 +2,10 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <unordered_set>
-
 #include "torch/bindings/module.h"
 #include "torch/lazy/tensor.h"
 #include "torch/meter/tracker.h"
+#include "torch/pinned/in_place.h"
 
 namespace memkit {
 namespace {
@@ -17,28 +16,9 @@ const at::Tensor* as_tensor(py::handle object) {
   return is_tensor ? &THPVariable_Unpack(object.ptr()) : nullptr;
 }
 
-// A tensor, or those in dicts and lists.
-void label_all(py::handle object, meter::Label label, bool replace, int depth = 3) {
-  if (const auto* tensor = as_tensor(object)) {
-    meter::Tracker::label(*tensor, label, replace);
-  } else if (depth > 0 && PyDict_Check(object.ptr())) {
-    for (auto item : py::reinterpret_borrow<py::dict>(object)) label_all(item.second, label, replace, depth - 1);
-  } else if (depth > 0 && PyList_Check(object.ptr())) {
-    for (auto item : py::reinterpret_borrow<py::list>(object)) label_all(item, label, replace, depth - 1);
-  }
-}
-
-// The GIL is held throughout: another thread must not find a reference to a tuple that it is still building.
-int64_t lazy_bytes() {
-  std::unordered_set<const lazy::LazyStorage*> seen;
-  int64_t total = 0;
-  const py::list objects = py::module_::import("gc").attr("get_objects")();
-  for (py::handle object : objects) {
-    const auto* tensor = PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) ? as_tensor(object) : nullptr;
-    const auto* storage = tensor && tensor->defined() ? lazy::LazyStorage::of(*tensor) : nullptr;
-    if (storage && !storage->has_bytes() && seen.insert(storage).second) total += storage->nbytes();
-  }
-  return total;
+void label_weights(meter::Owner owner, const py::iterable& objects) {
+  for (py::handle object : objects)
+    if (const auto* tensor = as_tensor(object)) meter::Tracker::label_weight(*tensor, owner);
 }
 
 auto as_row(const meter::Sample& sample) {
@@ -62,24 +42,20 @@ void bind_meter(py::module_& module) {
         const auto statement = tracker.statement(device);
         py::list samples;
         for (const auto& sample : statement.samples) samples.append(as_row(sample));
-        return py::make_tuple(as_row(statement.peak), statement.at_peak, statement.older, samples);
+        return py::make_tuple(as_row(statement.peak), statement.born, statement.older, statement.lazy_bytes, samples);
       });
   module.def("attach_to_cuda", &meter::attach_to_cuda);
   module.def("enter_module", &meter::enter_module);
-  module.def("leave_module", [](meter::Owner owner, py::handle parameters, py::handle buffers) {
-    meter::leave_module();
-    for (auto weights : {parameters, buffers}) label_all(weights, {owner, meter::kWeights}, false);
-  });
-  module.def("current_owner", [] { return meter::current_call() ? meter::current_call()->place.owner : 0; });
-  module.def("label", [](py::handle tensors, meter::Owner owner, uint8_t kind, bool replace) {
+  module.def("leave_module", &meter::leave_module);
+  module.def("current_owner", [] { return meter::current_place().owner; });
+  module.def("label_weights", &label_weights);
+  module.def("label", [](const at::Tensor& tensor, meter::Owner owner, uint8_t kind) {
     TORCH_CHECK_VALUE(kind < meter::kKindCount, "no such kind of memory: ", +kind);
-    label_all(tensors, {owner, static_cast<meter::Kind>(kind)}, replace);
+    meter::Tracker::label(tensor, {owner, static_cast<meter::Kind>(kind)});
   });
-  module.def("owner_of", [](py::handle object) {
-    const auto* tensor = as_tensor(object);
-    return tensor ? meter::Tracker::owner_of(*tensor) : 0;
-  });
-  module.def("lazy_bytes", &lazy_bytes);
+  module.def("owner_of", [](const at::Tensor& tensor) { return meter::Tracker::owner_of(tensor); });
+  module.def("lazy_bytes", &lazy::LazyStorage::total_bytes);
+  module.def("locked_in_place_bytes", &pinned::locked_in_place_bytes);
 }
 
 }  // namespace memkit

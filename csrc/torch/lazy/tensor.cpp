@@ -93,6 +93,7 @@ c10::Storage LazyStorage::managed_by(std::shared_ptr<Manager> manager, size_t nb
 // The manager has a weak reference to this, which would keep it from ever being destroyed.
 void LazyStorage::release_resources() {
   StorageImpl::release_resources();
+  count_as_lazy(0);
   value_.reset();
   manager_.reset();
 }
@@ -135,10 +136,12 @@ void LazyStorage::lend(Range range) {
 void LazyStorage::lend(c10::DataPtr bytes) {
   set_data_ptr_noswap(std::move(bytes));
   compat::allow_access(*this);
+  count_as_lazy(0);
   state_ = State::kLent;
 }
 
 void LazyStorage::keep_loan() {
+  count_as_lazy(0);
   state_ = State::kReal;
   value_.reset();
 }
@@ -152,6 +155,7 @@ void LazyStorage::return_loan() {
 bool LazyStorage::lent_too_often() const { return lent_bytes_ / kMostLoans >= nbytes(); }
 
 void LazyStorage::forbid_access() {
+  count_as_lazy(nbytes());
   release_data_and_set_meta_custom_data_ptr_error_msg_(
       "this tensor is lazy and has no bytes yet. Call memkit.materialize() on it first.");
 }

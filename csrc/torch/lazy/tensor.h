@@ -41,7 +41,11 @@ class LazyStorage final : public c10::StorageImpl {
   // `pinned` is the allocator of the stream role, if there is one.
   LazyStorage(ValuePtr value, c10::Allocator* pinned);
   static c10::Storage managed_by(std::shared_ptr<Manager> manager, size_t nbytes, c10::Device device);
+  ~LazyStorage() override { count_as_lazy(0); }
   void release_resources() override;
+
+  // Of all the storages that have no bytes now. Takes no lock.
+  static int64_t total_bytes() { return total_bytes_; }
 
   // The tensor's storage if that is not real yet. Touches nothing.
   static LazyStorage* of(const c10::TensorImpl& tensor);
@@ -71,7 +75,10 @@ class LazyStorage final : public c10::StorageImpl {
   enum class State { kLazy, kLent, kReal };
 
   void forbid_access();
+  void count_as_lazy(int64_t nbytes) { total_bytes_ += nbytes - std::exchange(counted_bytes_, nbytes); }
 
+  static inline std::atomic<int64_t> total_bytes_ = 0;
+  int64_t counted_bytes_ = 0;
   std::atomic<State> state_{State::kLazy};
   ValuePtr value_;
   std::shared_ptr<Manager> manager_;

@@ -23,27 +23,41 @@ struct Boundaries {
 
 struct Frame {
   std::shared_ptr<OpenCall> call;
+  uint64_t era;
   Frame* outer;
 };
 
 // A plain pointer, because a thread still frees tensors while its thread-local objects are being destroyed.
 thread_local Frame* top_frame = nullptr;
+// Ends with the following. A call that is open then, or was interrupted, never reports its return.
+std::atomic<uint64_t> era = 0;
 
 at::CallbackHandle follower = 0;
 void (*on_accumulated)(const at::Tensor&) = nullptr;
 
-void push(Place place) { top_frame = new Frame{std::make_shared<OpenCall>(place), top_frame}; }
-
 void pop() {
-  if (!top_frame) return;
   top_frame->call->returned = true;
   delete std::exchange(top_frame, top_frame->outer);
+}
+
+Frame* innermost() {
+  while (top_frame && top_frame->era != era) pop();
+  return top_frame;
+}
+
+void enter(Place place) { top_frame = new Frame{std::make_shared<OpenCall>(place), era, innermost()}; }
+
+void leave(Place place) {
+  auto* frame = innermost();
+  while (frame && frame->call->place != place) frame = frame->outer;
+  if (!frame) return;
+  for (const auto* outer = frame->outer; top_frame != outer;) pop();
 }
 
 void mark_boundary() {
   const Boundaries::Key key(at::RecordFunction::currentThreadId(), at::sequence_number::peek());
   std::lock_guard lock(leaf_mutex());
-  if (!boundaries.owners.insert_or_assign(key, top_frame ? top_frame->call->place.owner : 0).second) return;
+  if (!boundaries.owners.insert_or_assign(key, current_place().owner).second) return;
   boundaries.by_age.push_back(key);
   if (boundaries.by_age.size() <= kMostBoundaries) return;
   boundaries.owners.erase(boundaries.by_age.front());
@@ -51,30 +65,30 @@ void mark_boundary() {
 }
 
 Owner maker_of(const torch::autograd::Node& node) {
+  if (node.sequence_nr() == UINT64_MAX) return 0;  // One that accumulates into a leaf draws no number.
   std::lock_guard lock(leaf_mutex());
   auto found = boundaries.owners.upper_bound({node.thread_id(), node.sequence_nr()});
   if (found == boundaries.owners.begin()) return 0;
   return (--found)->first.first == node.thread_id() ? found->second : 0;
 }
 
-// Torch opens two ranges for a node. The outer one, which has no sequence number, also covers its hooks, the sums of
-// its results and the release of its saved tensors.
+struct Entered : at::ObserverContext {
+  explicit Entered(Place place) : place(place) { enter(place); }
+  const Place place;
+};
+
+// Torch opens two ranges for a node. The outer one also covers its hooks, the sums of its results and the release of
+// its saved tensors.
 std::unique_ptr<at::ObserverContext> begin_range(const at::RecordFunction& range) {
   const std::string_view name = range.name();
-  if (name.starts_with("autograd::engine::evaluate_function")) {
-    const auto node = torch::autograd::get_current_node();
-    push({node ? maker_of(*node) : 0, Phase::kBackward});
-  } else if (name.starts_with("Optimizer.step#")) {
-    push({0, Phase::kStep});
-  } else {
-    return nullptr;
-  }
-  struct Pushed : at::ObserverContext {};
-  return std::make_unique<Pushed>();
+  if (name.starts_with("Optimizer.step#")) return std::make_unique<Entered>(Place{0, Phase::kStep});
+  if (!name.starts_with("autograd::engine::evaluate_function")) return nullptr;
+  const auto node = torch::autograd::get_current_node();
+  return std::make_unique<Entered>(Place{node ? maker_of(*node) : 0, Phase::kBackward});
 }
 
-void end_range(const at::RecordFunction& range, at::ObserverContext* pushed) {
-  if (pushed) return pop();
+void end_range(const at::RecordFunction& range, at::ObserverContext* entered) {
+  if (entered) return leave(static_cast<Entered*>(entered)->place);
   if (range.scope() != at::RecordScope::BACKWARD_FUNCTION) return;
   // At the inner range, since a hook may use the gradient and drop it before the outer one ends.
   const auto node = torch::autograd::get_current_node();
@@ -85,16 +99,16 @@ void end_range(const at::RecordFunction& range, at::ObserverContext* pushed) {
 
 const std::shared_ptr<OpenCall>& current_call() {
   static const auto& none = *new std::shared_ptr<OpenCall>;
-  return top_frame ? top_frame->call : none;
+  return innermost() ? top_frame->call : none;
 }
 
 void enter_module(Owner owner) {
-  push({owner, Phase::kForward});
+  enter({owner, Phase::kForward});
   mark_boundary();
 }
 
-void leave_module() {
-  pop();
+void leave_module(Owner owner) {
+  leave({owner, Phase::kForward});
   mark_boundary();
 }
 
@@ -106,6 +120,7 @@ void start_following(void (*accumulated)(const at::Tensor&)) {
 
 void stop_following() {
   at::removeCallback(follower);
+  ++era;
   std::lock_guard lock(leaf_mutex());
   boundaries = {};
 }

@@ -15,6 +15,8 @@ enum class Phase : uint8_t { kOutside, kForward, kBackward, kStep };
 struct Place {
   Owner owner = 0;
   Phase phase = Phase::kOutside;
+
+  bool operator==(const Place&) const = default;
 };
 
 struct OpenCall {
@@ -24,9 +26,11 @@ struct OpenCall {
 
 // This thread's innermost call, or null. Takes no lock.
 const std::shared_ptr<OpenCall>& current_call();
+inline Place current_place() { return current_call() ? current_call()->place : Place{}; }
 
 void enter_module(Owner owner);
-void leave_module();
+// Does nothing unless this thread is inside that module: a block may begin in the middle of a call.
+void leave_module(Owner owner);
 
 // Follows backward passes and optimizer steps on every thread. It adds nothing to the graph: a node belongs to the
 // module that was running when its sequence number was drawn. `accumulated` hears of each leaf that has got a gradient.

@@ -1,5 +1,7 @@
 #include "torch/meter/tracker.h"
 
+#include <ATen/SparseTensorImpl.h>
+
 #include "torch/meter/leaf_mutex.h"
 
 namespace memkit::meter {
@@ -7,16 +9,15 @@ namespace {
 
 auto& trackers = *new std::vector<Tracker*>;
 
-// The usual accessors would give a lazy tensor its bytes, and copy a copy-on-write one.
-c10::StorageImpl* storage_with_bytes(const at::TensorBase& tensor) {
-  auto* storage = tensor.defined() ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() : nullptr;
-  return storage && storage->_mutable_data_ptr_no_checks().get() && !storage->sym_nbytes().is_heap_allocated()
-             ? storage
-             : nullptr;
+// Not `storage()`, which would give a lazy tensor its bytes.
+const c10::Storage* storage_of(const at::TensorBase& tensor) {
+  if (!tensor.defined()) return nullptr;
+  const auto& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  return storage && !storage.sym_nbytes().is_heap_allocated() ? &storage : nullptr;
 }
 
 void label_gradient(const at::Tensor& leaf) {
-  Tracker::label(leaf.mutable_grad(), {Tracker::owner_of(leaf), kGradients}, false);
+  Tracker::label(leaf.mutable_grad(), {Tracker::owner_of(leaf), kGradients});
 }
 
 }  // namespace
@@ -59,20 +60,24 @@ Statement Tracker::statement(c10::Device device) {
   return ledgers_[device].statement();
 }
 
-void Tracker::label(const at::TensorBase& tensor, Label label, bool replace) {
-  auto* storage = storage_with_bytes(tensor);
-  if (!storage) return;
-  std::lock_guard lock(leaf_mutex());
-  for (auto* tracker : trackers)
-    tracker->ledgers_[storage->device()].label(storage->_mutable_data_ptr_no_checks().get(), storage->nbytes(), label,
-                                               replace);
+void Tracker::label(const at::TensorBase& tensor, Label label) {
+  if (const auto* storage = storage_of(tensor)) {
+    std::lock_guard lock(leaf_mutex());
+    for (auto* tracker : trackers) tracker->ledgers_[storage->device()].label(*storage, label);
+  } else if (const auto* sparse = dynamic_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl())) {
+    for (const auto& part : {sparse->indices(), sparse->values()}) Tracker::label(part, label);
+  }
+}
+
+void Tracker::label_weight(const at::TensorBase& tensor, Owner owner) {
+  label(tensor, {owner, kWeights});
+  if (auto* autograd = tensor.unsafeGetTensorImpl()->autograd_meta()) label(autograd->grad(), {owner, kGradients});
 }
 
 Owner Tracker::owner_of(const at::TensorBase& tensor) {
-  auto* storage = storage_with_bytes(tensor);
+  const auto* storage = storage_of(tensor);
   std::lock_guard lock(leaf_mutex());
-  if (!storage || trackers.empty()) return 0;
-  return trackers.front()->ledgers_[storage->device()].owner_of(storage->_mutable_data_ptr_no_checks().get());
+  return storage && !trackers.empty() ? trackers.front()->ledgers_[storage->device()].owner_of(*storage) : 0;
 }
 
 void Tracker::allocated(const void* block, size_t nbytes) {

@@ -24,7 +24,9 @@ class Tracker final : HostWatcher, DeviceWatcher {
   Statement statement(c10::Device device);
 
   // These speak to every running tracker. They neither touch nor keep the tensor, and skip one with no bytes.
-  static void label(const at::TensorBase& tensor, Label label, bool replace);
+  static void label(const at::TensorBase& tensor, Label label);
+  // With its gradient.
+  static void label_weight(const at::TensorBase& tensor, Owner owner);
   static Owner owner_of(const at::TensorBase& tensor);
 
  private:

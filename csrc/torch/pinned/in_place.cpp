@@ -19,6 +19,7 @@ struct LockedRange {
   c10::DataPtr original;  // Taken from the storage, which gets our deleter in its place.
   // Torch knows shared memory by its deleter, so there the storage is held and watched, and not changed.
   c10::Storage watched;
+  size_t nbytes = 0;
   std::atomic<bool> dropped = false;
 
   bool is_garbage() const { return watched ? !compat::has_other_owners(watched) : dropped.load(); }
@@ -83,6 +84,7 @@ bool lock_in_place(const c10::Storage& storage, bool shared) {
     if (!page_lock().lock(address, storage.nbytes())) return false;
   }
   auto& range = *(ranges[address] = std::make_unique<LockedRange>());
+  range.nbytes = storage.nbytes();
   if (shared) {
     range.watched = storage;
     wake_sweeper();
@@ -107,6 +109,13 @@ bool unlock_in_place(const c10::Storage& storage) {
   if (!range.watched) storage.set_data_ptr(std::move(range.original)).release_context();
   ranges.erase(found);
   return true;
+}
+
+size_t locked_in_place_bytes() {
+  std::lock_guard lock(ranges_mutex);
+  size_t total = 0;
+  for (const auto& [address, range] : ranges) total += range->is_garbage() ? 0 : range->nbytes;
+  return total;
 }
 
 void unlock_dropped() { sweep(); }

@@ -11,6 +11,9 @@ bool lock_in_place(const c10::Storage& storage, bool shared);
 // Returns false if the storage was not locked in place.
 bool unlock_in_place(const c10::Storage& storage);
 
+// Of the storages that are still in use.
+size_t locked_in_place_bytes();
+
 // Unlocks the memory of dropped storages now, and does not leave it to the background thread.
 void unlock_dropped();
 
