@@ -16,6 +16,7 @@ from torch_memkit.streams import (
     to_device,
 )
 from torch_memkit.trace import replay
+from torch_memkit.tracking import track
 from torch_memkit.weights import lazy_load, offload_weights
 
 __all__ = [
@@ -41,5 +42,6 @@ __all__ = [
     "stream_role",
     "stream_safe",
     "to_device",
+    "track",
     "unpin_",
 ]

@@ -15,6 +15,8 @@ from torch.fx.graph import CodeGen, _BoxedCodeGen, _PyTreeCodeGen
 from torch.nn.modules import module as module_globals
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_memkit._compat.hooks import has_active_hooks
+
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 _Module = TypeVar("_Module", bound=GraphModule)
@@ -125,8 +127,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module_globals._global_forward_hooks
-        or module_globals._global_forward_pre_hooks
+        or has_active_hooks(module_globals._global_forward_hooks)
+        or has_active_hooks(module_globals._global_forward_pre_hooks)
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
     )

@@ -1,0 +1,132 @@
+"""The report as one web page that needs no network."""
+
+import html
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+from torch_memkit._sizes import format_size
+from torch_memkit.tracking._report import Kind, Report, Row, Sample, cells
+
+_MOST_ROWS = 40
+_LONGEST_PLACE = 160
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+_STYLE = """
+body { font: 14px/1.4 system-ui, sans-serif; color: #222; background: #fff; max-width: 1100px; margin: 16px auto; }
+body { padding: 0 16px; overflow-wrap: anywhere; }
+h1 { font-size: 17px; }
+p { margin: 2px 0; color: #555; }
+table { border-collapse: collapse; width: 100%; margin-top: 12px; font-variant-numeric: tabular-nums; }
+th, td { padding: 3px 8px; text-align: right; white-space: nowrap; border-bottom: 1px solid #e4e4e4; }
+tr > :first-child { text-align: left; white-space: pre-wrap; }
+#totals { background: #f4f4f4; }
+#totals tr:first-child { font-weight: 600; }
+"""
+
+
+def save(report: Report, path: str | os.PathLike[str]) -> None:
+    # Through links, so that one is written to and not replaced.
+    target = Path(os.path.realpath(path))
+    text = _page(report)
+    partial = target.with_name(f".memkit-{secrets.token_hex(8)}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        if os.path.exists(partial):
+            partial.unlink()
+
+
+def _page(report: Report) -> str:
+    headings = "".join(f'<th><span style="color: {_COLOURS[kind]}">■</span> {kind.heading}</th>' for kind in Kind)
+    chart = _figure(report).to_html(
+        full_html=False,
+        include_plotlyjs=True,
+        div_id="timeline",
+        default_height="400px",
+        config={"displaylogo": False, "modeBarButtons": [["zoom2d", "pan2d", "resetScale2d", "toImage"]]},
+    )
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<link rel="icon" href="data:,">
+<title>Memory on {report.device}</title>
+<style>{_STYLE}</style>
+<h1>{html.escape(report.headline)}</h1>
+{"".join(f"<p>{html.escape(note)}</p>" for note in report.notes)}
+{chart}
+<table>
+<thead><tr><th>Live at the peak</th>{headings}<th>Total</th></tr></thead>
+<tbody id="totals">{_rows(report.totals())}</tbody>
+<tbody id="modules">{_rows(report.modules(_MOST_ROWS))}</tbody>
+</table>
+</html>
+"""
+
+
+def _rows(rows: list[Row]) -> str:
+    texts = ([html.escape(name), *cells(sizes)] for name, sizes in rows)
+    return "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>\n" for row in texts)
+
+
+def _figure(report: Report) -> Any:
+    try:
+        from plotly import graph_objects
+    except ImportError as error:
+        raise ImportError("save() draws with plotly. Install it with: pip install 'torch-memkit[plot]'") from error
+
+    start = Sample(0.0, 0, "", 0, [0] * len(Kind))
+    samples = [start, *report.samples]
+    samples.append(samples[-1]._replace(seconds=report.seconds, module="", phase=0))
+    times = [round(sample.seconds, 7) for sample in samples]
+    name = format_size(report.peak.level).split()[1]
+    unit = 1024 ** "BKMGT".index(name[0])
+
+    def steps(sizes: list[int], line: dict[str, Any], **options: Any) -> Any:
+        heights = [round(size / unit, 4) for size in sizes]
+        return graph_objects.Scatter(x=times, y=heights, mode="lines", line={"shape": "hv", **line}, **options)
+
+    figure = graph_objects.Figure()
+    # Summed here: plotly's own stacking sorts by time, and can swap events that share one.
+    for kind in Kind:
+        sizes = [sum(sample.by_kind[: kind + 1]) for sample in samples]
+        fill = {"fill": "tonexty" if kind else "tozeroy", "fillcolor": _COLOURS[kind]}
+        figure.add_trace(steps(sizes, {"width": 0}, name=kind.heading, hoverinfo="skip", **fill))
+    levels, details = [sample.level for sample in samples], [_details(sample) for sample in samples]
+    figure.add_trace(steps(levels, {"width": 0.6, "color": "#222"}, name="Total", text=details, hoverinfo="text"))
+    peak = next((sample for sample in samples if sample[:2] == report.peak[:2]), start)
+    at_peak = {"x": peak.seconds, "y": peak.level / unit}
+    figure.add_scatter(
+        **{axis: [value] for axis, value in at_peak.items()},
+        mode="markers",
+        marker={"size": 10, "color": "#222", "symbol": "diamond"},
+        name="Peak",
+        text=[_details(peak)],
+        hoverinfo="text",
+        showlegend=False,
+    )
+    figure.add_annotation(**at_peak, text=f"Peak: {format_size(peak.level)}", showarrow=False, yshift=16)
+    return figure.update_layout(
+        template="simple_white",
+        hovermode="x",
+        hoverdistance=-1,
+        hoverlabel={"bgcolor": "#fff", "align": "left", "font": {"color": "#222"}},
+        legend={"orientation": "h", "y": 1.1, "traceorder": "normal", "itemclick": False, "itemdoubleclick": False},
+        margin={"l": 60, "r": 10, "t": 40, "b": 40},
+        xaxis={"title": "Seconds", "showspikes": True, "spikemode": "across", "spikethickness": 1},
+        yaxis={"title": f"{name} above the start", "showgrid": True},
+    )
+
+
+def _details(sample: Sample) -> str:
+    """Plotly reads tags in hover text, so the name is escaped. It is no template, so `%{x}` means nothing."""
+    place = html.escape(sample.place[:_LONGEST_PLACE], quote=False)
+    kinds = [f"{kind.heading}: {format_size(size)}" for kind in Kind if (size := sample.by_kind[kind])]
+    return "<br>".join([f"{format_size(sample.level)} at {sample.seconds:.4f} s", place, *kinds])
