@@ -77,7 +77,7 @@ class Observer:
             self._label_state(optimizer)
 
     def _enter(self, module: Module, _: Any) -> None:
-        caller = self._native.current_owner()
+        caller = self._native.current_module()
         owner = self.owners.find(module) or self.owners.add(module, caller)
         if not caller:
             for listener in self._listeners:
@@ -91,7 +91,7 @@ class Observer:
         self._native.leave_module(owner)
         # Afterwards, because lazy weights get their bytes during the call. The outermost call also covers the children
         # that are compiled, or whose weights are read without calling them.
-        for each in (module,) if self._native.current_owner() else module.modules():
+        for each in (module,) if self._native.current_module() else module.modules():
             if weights := hooks.own_weights(each):
                 self._label_weights(weights, self.owners.find(each) or owner)
 

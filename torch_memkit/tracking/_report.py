@@ -63,13 +63,11 @@ class Report:
         return [("Total", total([born, older])), ("  from before the block", older), ("  allocated in it", born)]
 
     def modules(self, most: int) -> list[Row]:
-        """At most `most` rows, largest first. The smallest modules are folded into their parents."""
-        rows: dict[str, ByKind] = {}
-        for name, sizes in (*self.born, *self.older):
-            if any(sizes):
-                rows[name] = total([rows.get(name, ()), sizes])
+        """At most `most` rows, largest first. To fit, repeated blocks are summed, then small modules join parents."""
+        rows = _summed(row for row in (*self.born, *self.older) if any(row[1]))
         unowned = [(NO_MODULE, rows.pop(""))] if "" in rows else []
-        rows = _folded(rows, most - len(unowned))
+        if len(rows) > (room := most - len(unowned)):
+            rows = _folded(_without_indices(rows), room)
         titled = [(_title(name, rows), sizes) for name, sizes in rows.items()]
         return sorted(titled + unowned, key=lambda row: (-sum(row[1]), row[0]))
 
@@ -89,6 +87,24 @@ def cells(sizes: ByKind) -> list[str]:
 def printable(name: str) -> str:
     """With line breaks, terminal escapes and the like spelled out."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+
+
+def _summed(rows: Iterable[Row]) -> dict[str, ByKind]:
+    sums: dict[str, ByKind] = {}
+    for name, sizes in rows:
+        sums[name] = total([sums.get(name, ()), sizes])
+    return sums
+
+
+def _without_indices(rows: Mapping[str, ByKind]) -> dict[str, ByKind]:
+    """`layers.3.mlp` becomes `layers.*.mlp`. A module with no children keeps its number, which is all its name."""
+    paths = {tuple(name.split(".")): sizes for name, sizes in rows.items()}
+    parents = {path[:end] for path in paths for end in range(len(path))}
+
+    def pattern(path: tuple[str, ...]) -> str:
+        return ".".join("*" if step.isdigit() and path[:end] in parents else step for end, step in enumerate(path, 1))
+
+    return _summed((pattern(path), sizes) for path, sizes in paths.items())
 
 
 def _folded(rows: Mapping[str, ByKind], most: int) -> dict[str, ByKind]:

@@ -47,7 +47,7 @@ void bind_meter(py::module_& module) {
   module.def("attach_to_cuda", &meter::attach_to_cuda);
   module.def("enter_module", &meter::enter_module);
   module.def("leave_module", &meter::leave_module);
-  module.def("current_owner", [] { return meter::current_place().owner; });
+  module.def("current_module", &meter::current_module);
   module.def("label_weights", &label_weights);
   module.def("label", [](const at::Tensor& tensor, meter::Owner owner, uint8_t kind) {
     TORCH_CHECK_VALUE(kind < meter::kKindCount, "no such kind of memory: ", +kind);

@@ -22,9 +22,11 @@ struct Boundaries {
 }& boundaries = *new Boundaries;
 
 struct Frame {
-  std::shared_ptr<OpenCall> call;
+  Place place;
+  const torch::autograd::Node* node;  // The one that was running when the call began, as when a checkpoint recomputes.
   uint64_t era;
   Frame* outer;
+  std::shared_ptr<std::atomic<bool>> returned = std::make_shared<std::atomic<bool>>(false);
 };
 
 // A plain pointer, because a thread still frees tensors while its thread-local objects are being destroyed.
@@ -36,7 +38,7 @@ at::CallbackHandle follower = 0;
 void (*on_accumulated)(const at::Tensor&) = nullptr;
 
 void pop() {
-  top_frame->call->returned = true;
+  *top_frame->returned = true;
   delete std::exchange(top_frame, top_frame->outer);
 }
 
@@ -45,11 +47,11 @@ Frame* innermost() {
   return top_frame;
 }
 
-void enter(Place place) { top_frame = new Frame{std::make_shared<OpenCall>(place), era, innermost()}; }
+void enter(Place place) { top_frame = new Frame{place, torch::autograd::get_current_node().get(), era, innermost()}; }
 
 void leave(Place place) {
   auto* frame = innermost();
-  while (frame && frame->call->place != place) frame = frame->outer;
+  while (frame && frame->place != place) frame = frame->outer;
   if (!frame) return;
   for (const auto* outer = frame->outer; top_frame != outer;) pop();
 }
@@ -57,7 +59,7 @@ void leave(Place place) {
 void mark_boundary() {
   const Boundaries::Key key(at::RecordFunction::currentThreadId(), at::sequence_number::peek());
   std::lock_guard lock(leaf_mutex());
-  if (!boundaries.owners.insert_or_assign(key, current_place().owner).second) return;
+  if (!boundaries.owners.insert_or_assign(key, current_module()).second) return;
   boundaries.by_age.push_back(key);
   if (boundaries.by_age.size() <= kMostBoundaries) return;
   boundaries.owners.erase(boundaries.by_age.front());
@@ -66,41 +68,37 @@ void mark_boundary() {
 
 Owner maker_of(const torch::autograd::Node& node) {
   if (node.sequence_nr() == UINT64_MAX) return 0;  // One that accumulates into a leaf draws no number.
-  std::lock_guard lock(leaf_mutex());
   auto found = boundaries.owners.upper_bound({node.thread_id(), node.sequence_nr()});
   if (found == boundaries.owners.begin()) return 0;
   return (--found)->first.first == node.thread_id() ? found->second : 0;
 }
 
-struct Entered : at::ObserverContext {
-  explicit Entered(Place place) : place(place) { enter(place); }
-  const Place place;
-};
+constexpr Place kStep{0, Phase::kStep};
 
-// Torch opens two ranges for a node. The outer one also covers its hooks, the sums of its results and the release of
-// its saved tensors.
+// A range and not a pair of optimizer hooks, because it also ends when the step raises.
 std::unique_ptr<at::ObserverContext> begin_range(const at::RecordFunction& range) {
-  const std::string_view name = range.name();
-  if (name.starts_with("Optimizer.step#")) return std::make_unique<Entered>(Place{0, Phase::kStep});
-  if (!name.starts_with("autograd::engine::evaluate_function")) return nullptr;
-  const auto node = torch::autograd::get_current_node();
-  return std::make_unique<Entered>(Place{node ? maker_of(*node) : 0, Phase::kBackward});
+  if (!std::string_view(range.name()).starts_with("Optimizer.step#")) return nullptr;
+  enter(kStep);
+  struct Entered : at::ObserverContext {};
+  return std::make_unique<Entered>();
 }
 
 void end_range(const at::RecordFunction& range, at::ObserverContext* entered) {
-  if (entered) return leave(static_cast<Entered*>(entered)->place);
+  if (entered) return leave(kStep);
   if (range.scope() != at::RecordScope::BACKWARD_FUNCTION) return;
-  // At the inner range, since a hook may use the gradient and drop it before the outer one ends.
   const auto node = torch::autograd::get_current_node();
   if (const auto* sink = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get())) on_accumulated(sink->variable);
 }
 
 }  // namespace
 
-const std::shared_ptr<OpenCall>& current_call() {
-  static const auto& none = *new std::shared_ptr<OpenCall>;
-  return innermost() ? top_frame->call : none;
+Call current_call() {
+  const auto node = torch::autograd::get_current_node();
+  if (const auto* frame = innermost(); frame && frame->node == node.get()) return {frame->place, frame->returned};
+  return node ? Call{{maker_of(*node), Phase::kBackward}} : Call{};
 }
+
+Owner current_module() { return innermost() ? top_frame->place.owner : 0; }
 
 void enter_module(Owner owner) {
   enter({owner, Phase::kForward});

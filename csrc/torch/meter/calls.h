@@ -19,14 +19,15 @@ struct Place {
   bool operator==(const Place&) const = default;
 };
 
-struct OpenCall {
-  const Place place;
-  std::atomic<bool> returned = false;
+struct Call {
+  Place place;
+  std::shared_ptr<const std::atomic<bool>> returned;  // Null unless it is a module's forward or an optimizer's step.
 };
 
-// This thread's innermost call, or null. Takes no lock.
-const std::shared_ptr<OpenCall>& current_call();
-inline Place current_place() { return current_call() ? current_call()->place : Place{}; }
+// This thread's innermost call. Needs `leaf_mutex`.
+Call current_call();
+// The module whose forward this thread is in, or 0.
+Owner current_module();
 
 void enter_module(Owner owner);
 // Does nothing unless this thread is inside that module: a block may begin in the middle of a call.

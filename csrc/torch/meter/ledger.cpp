@@ -16,15 +16,16 @@ const void* address_of(const c10::Storage& storage) {
 // An activation outlives the forward that made it, or was saved for the backward pass that frees it.
 Label Ledger::Entry::classify(bool freed_by_backward) const {
   if (label) return *label;
-  const auto [owner, phase] = maker ? maker->place : Place{};
-  const bool outlived = phase == Phase::kForward && maker->returned;
+  const auto [owner, phase] = maker.place;
+  const bool outlived = phase == Phase::kForward && *maker.returned;
   return {owner, outlived || (freed_by_backward && phase != Phase::kBackward) ? kActivations : kTemporaries};
 }
 
 void Ledger::allocated(const void* address, int64_t nbytes, double seconds) {
   has_allocated_ = true;
-  record(nbytes, seconds);
-  live_[address] = {nbytes, now_.event, current_call()};
+  auto call = current_call();
+  record(nbytes, seconds, call.place);
+  live_[address] = {nbytes, now_.event, std::move(call)};
 }
 
 void Ledger::grew(const void* address, int64_t nbytes) {
@@ -37,15 +38,16 @@ void Ledger::grew(const void* address, int64_t nbytes) {
 }
 
 void Ledger::freed(const void* address, int64_t nbytes, double seconds) {
+  const auto place = current_call().place;
   if (const auto found = live_.find(address); found != live_.end()) {
     const auto& entry = found->second;
-    const auto [owner, kind] = entry.classify(current_place().phase == Phase::kBackward);
+    const auto [owner, kind] = entry.classify(place.phase == Phase::kBackward);
     nbytes = entry.nbytes;
     timeline_.credit(entry.birth, kind, nbytes);
     if (entry.birth <= peak_.event) freed_since_peak_[owner][kind] += nbytes;
     live_.erase(found);
   }
-  record(-nbytes, seconds);
+  record(-nbytes, seconds, place);
 }
 
 void Ledger::label(const c10::Storage& storage, Label label) {
@@ -81,8 +83,8 @@ Statement Ledger::statement() const {
   return result;
 }
 
-void Ledger::record(int64_t change, double seconds) {
-  now_ = {now_.event + 1, seconds, now_.level + change, current_place()};
+void Ledger::record(int64_t change, double seconds, Place place) {
+  now_ = {now_.event + 1, seconds, now_.level + change, place};
   timeline_.add(now_);
   update_peak();
 }

@@ -29,6 +29,7 @@ struct Statement {
   std::vector<Sample> samples;
 };
 
+// Used under `leaf_mutex`.
 class Ledger {
  public:
   void allocated(const void* address, int64_t nbytes, double seconds);
@@ -48,7 +49,7 @@ class Ledger {
   struct Entry {
     int64_t nbytes = 0;
     uint64_t birth = 0;
-    std::shared_ptr<OpenCall> maker;
+    Call maker;
     std::optional<Label> label;
 
     Label classify(bool freed_by_backward) const;
@@ -61,7 +62,7 @@ class Ledger {
     Label label;
   };
 
-  void record(int64_t change, double seconds);
+  void record(int64_t change, double seconds, Place place);
   void update_peak();
 
   ska::flat_hash_map<const void*, Entry> live_;
