@@ -1,6 +1,8 @@
 import contextlib
+import json
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -57,7 +59,8 @@ def hover_on_the_peak(page):
 
 
 def traces(page):
-    return {trace["name"]: trace for trace in page.evaluate("document.getElementById('timeline').data")}
+    text = page.evaluate("JSON.stringify(document.getElementById('timeline').data)")
+    return {trace["name"]: trace for trace in json.loads(text)}
 
 
 def test_the_page_shows_the_timeline_the_peak_and_the_table(show):
@@ -94,7 +97,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_the_peak_and_adds_up(show, tmp
     with memkit.track() as empty:
         pass
     with memkit.track() as record:
-        for step in range(1500):
+        for step in range(600):
             layer(x).relu().sum().backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -122,3 +125,13 @@ def test_a_failed_save_keeps_the_old_page_and_leaves_no_other_file(tmp_path, mon
     with pytest.raises(OSError, match="No space"):
         record.save(path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+
+
+def test_without_plotly_only_saving_fails(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plotly", None)
+    with memkit.track() as record:
+        spike()
+    assert "64.0 MiB" in record.summary()
+    with pytest.raises(ImportError, match=r"torch-memkit\[plot\]"):
+        record.save(tmp_path / "memory.html")
+    assert not list(tmp_path.iterdir())

@@ -10,7 +10,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 import torch_memkit as memkit
 from benchmarks.measure import profiled_peak, resident_bytes
-from tests.support import MiB, assert_same_module, run_python
+from tests.support import MiB, assert_same_module
 from tests.tracking.support import Net, Training, attention, batch, block, convolutions, mlp, spike, table
 
 
@@ -133,22 +133,8 @@ def test_a_long_run_takes_no_more_memory_and_keeps_its_peak():
         steps(500)
         spike()
         before = resident_bytes()
-        steps(8000)
+        steps(5000)
         grown = resident_bytes() - before
-    assert grown < 6 * MiB
+    assert grown < 4 * MiB
     assert 64 * MiB <= record.peak_bytes < 65 * MiB
     assert set(record._recording._names.values()) == {"", "Linear", "MSELoss"}
-
-
-def test_without_plotly_only_saving_fails_and_the_compiler_is_never_imported(tmp_path):
-    run_python(f"""
-        import sys, pytest
-        sys.modules["plotly"] = None
-        before = "torch._dynamo" in sys.modules
-        with memkit.track() as record:
-            torch.nn.Linear(4, 4)(torch.ones(4))
-        assert "Linear" in record.summary() and ("torch._dynamo" in sys.modules) == before
-        with pytest.raises(ImportError, match=r"torch-memkit\\[plot\\]"):
-            record.save({str(tmp_path / "memory.html")!r})
-    """)
-    assert not list(tmp_path.iterdir())

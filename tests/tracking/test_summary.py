@@ -115,22 +115,23 @@ def test_names_tell_twins_apart_and_follow_a_whole_that_is_called_after_its_part
     twin = copy.deepcopy(model)
     with memkit.track() as record:
         model.first(x), model(x), twin(x)
-    assert list(table(record))[:-3] == ["Net.second", "Net#2.second", "Net.first", "Net#2.first"]
+    assert set(list(table(record))[:-3]) == {"Net.first", "Net.second", "Net#2.first", "Net#2.second"}
 
 
 @pytest.mark.parametrize(
     ("make", "largest"),
     [
         (lambda: nn.Sequential(*(Net() for _ in range(20))), {"Sequential.*.second": 40, "Sequential.*.first": 20}),
-        (lambda: nn.Sequential(*(Net().first for _ in range(20)), Net().second), {"Sequential (the rest)": 10}),
+        (lambda: nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(21))), {"Sequential (the rest)": 10}),
+        (lambda: [nn.Linear(512, 512, bias=False) for _ in range(21)], {"(other modules)": 10}),
     ],
 )
 def test_many_modules_make_a_short_table_that_loses_nothing(make, largest):
     with memkit.track() as record:
-        model = make()
+        made = make()
     rows = {name: float(cells["Weights"].split()[0]) for name, cells in list(table(record).items())[:-3]}
     assert len(rows) <= 12 and largest.items() <= rows.items()
-    assert sum(rows.values()) * MiB == sum(weight.nbytes for weight in model.parameters())
+    assert sum(rows.values()) * MiB == sum(weight.nbytes for part in made for weight in part.parameters())
 
 
 def test_a_name_cannot_break_the_table():

@@ -99,7 +99,7 @@ def test_schedule_does_not_take_the_hooks_for_a_users():
 def test_torch_compile_compiles_one_graph_with_or_without_tracking(tracked_first):
     graphs, x = [], batch()
     torch.compiler.reset()
-    compiled = torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    compiled = torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
     with memkit.track() if tracked_first else contextlib.nullcontext():
         compiled(x)
     expected = profiled_peak(lambda: compiled(x))

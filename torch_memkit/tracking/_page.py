@@ -102,7 +102,7 @@ def _figure(report: Report) -> Any:
     levels, details = [sample.level for sample in samples], [_details(sample) for sample in samples]
     figure.add_trace(steps(levels, {"width": 0.6, "color": "#222"}, name="Total", text=details, hoverinfo="text"))
     peak = next((sample for sample in samples if sample[:2] == report.peak[:2]), start)
-    at_peak = {"x": peak.seconds, "y": peak.level / unit}
+    at_peak = {"x": round(peak.seconds, 7), "y": round(peak.level / unit, 4)}
     figure.add_scatter(
         **{axis: [value] for axis, value in at_peak.items()},
         mode="markers",

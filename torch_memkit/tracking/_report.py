@@ -109,14 +109,19 @@ def _without_indices(rows: Mapping[str, ByKind]) -> dict[str, ByKind]:
 
 def _folded(rows: Mapping[str, ByKind], most: int) -> dict[str, ByKind]:
     kept = dict(rows)
-    queue = sorted((sum(sizes), name) for name, sizes in kept.items())
+
+    def rank(name: str) -> tuple[bool, int, str]:
+        """Outermost modules come last, because folding one loses its name."""
+        return "." not in name, sum(kept[name]), name
+
+    queue = sorted(map(rank, kept))
     while len(kept) > most:
-        size, name = heapq.heappop(queue)
-        if name in kept and sum(kept[name]) == size:
+        entry = heapq.heappop(queue)
+        if (name := entry[-1]) in kept and rank(name) == entry:
             parent = name.rpartition(".")[0]
             kept[parent] = total([kept.get(parent, ()), kept.pop(name)])
             if parent:
-                heapq.heappush(queue, (sum(kept[parent]), parent))
+                heapq.heappush(queue, rank(parent))
     return kept
 
 
