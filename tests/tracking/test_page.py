@@ -50,12 +50,12 @@ def show(browser, tmp_path):
     assert (requests, errors) == ([path.as_uri()], [])
 
 
-def hover_on_the_peak(page):
-    box = page.locator(".scatterlayer .point").bounding_box()
+def hover(page, selector):
+    """The lines of the label that appears."""
+    box = page.locator(selector).bounding_box()
     page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    label = page.locator(".hovertext", has_text="Temporaries: 64.0 MiB").first
-    label.wait_for()
-    return label.locator("tspan.line").all_text_contents()
+    page.wait_for_selector(".hovertext")
+    return page.locator(".hovertext tspan.line").all_text_contents()
 
 
 def traces(page):
@@ -73,7 +73,7 @@ def test_the_page_shows_the_timeline_the_peak_and_the_table(show):
     assert traces(page)["Activations"]["y"] == [0, 1, 1, 1, 3, 2, 0, 0]
     assert (traces(page)["Peak"]["x"], traces(page)["Peak"]["y"]) == ([traces(page)["Total"]["x"][2]], [65])
     assert page.locator(".annotation-text").text_content() == "Peak: 65.0 MiB"
-    lines = hover_on_the_peak(page)
+    lines = hover(page, ".annotation-text")
     assert lines[1:] == ["in the forward pass of Net.second", "Activations: 1.0 MiB", "Temporaries: 64.0 MiB"]
     assert page.locator("#modules td:first-child").all_text_contents() == list(table(record))[:-3]
 
@@ -82,12 +82,17 @@ def test_a_hostile_name_stays_text(show):
     model = nn.Sequential()
     model.add_module(HOSTILE, nn.Linear(4, 4))
     model[0].register_forward_pre_hook(lambda *_: spike())
+    x = torch.ones(4)
     with memkit.track() as record:
-        model(torch.ones(4))
+        output = model(x)
+    del output
     page, name = show(record), f"Sequential.{HOSTILE}"
     assert page.locator("h1").text_content().endswith(name)
     assert name in page.locator("#modules td").all_text_contents()
-    assert hover_on_the_peak(page)[1] == f"in the forward pass of {name}"
+    assert hover(page, ".annotation-text")[1] == f"in the forward pass of {name}"
+    page.mouse.move(0, 0)
+    page.wait_for_selector(".hovertext", state="detached")
+    assert hover(page, ".scatterlayer .point")[1] == f"in the forward pass of {name}"
     assert page.locator("b, img").count() == 0 and page.evaluate("window.ran") is None
 
 

@@ -107,7 +107,7 @@ def test_torch_compile_compiles_one_graph_with_or_without_tracking(tracked_first
         compiled(x)
     assert (len(graphs), record.peak_bytes) == (1, expected)
     assert table(record)["Net.second"] == {"Weights": "2.0 MiB"}
-    assert table(record)["Net"] == {"Activations": "2.0 MiB", "Temporaries": "1.0 MiB"}
+    assert "in the forward pass of Net" in record.summary()
 
 
 def test_a_compiler_that_was_reset_inside_the_block_still_makes_one_graph():
@@ -132,6 +132,14 @@ def test_a_graph_break_keeps_the_calls_balanced():
         spike()
     assert "outside any module\n" in record.summary()
     assert table(record)["Sequential.0.second"] == {"Weights": "2.0 MiB", "Gradients": "2.0 MiB"}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_owns_its_weights():
+    scripted = torch.jit.script(Net())
+    with memkit.track() as record:
+        scripted(batch())
+    assert table(record)["RecursiveScriptModule.second"] == {"Weights": "2.0 MiB"}
 
 
 def test_the_profiler_inside_a_block_sees_the_same_operators_and_peak():

@@ -81,7 +81,7 @@ def own_weights(module: Module) -> list[torch.Tensor | None]:
 
 def uncompiled(module: Module) -> Module:
     """The module inside what `torch.compile` returned, or else the module itself."""
-    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None
+    inner = dict(module._modules.items()).get("_orig_mod")  # A scripted module's has no `get`.
     return module if inner is None else inner
 
 

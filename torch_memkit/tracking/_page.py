@@ -13,9 +13,11 @@ _MOST_ROWS = 40
 _LONGEST_PLACE = 160
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+# The longest-lived first, so that each band lies on steadier ones.
+_BOTTOM_UP = (Kind.WEIGHTS, Kind.OPTIMIZER_STATE, Kind.GRADIENTS, Kind.ACTIVATIONS, Kind.TEMPORARIES)
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 _STYLE = """
-body { font: 14px/1.4 system-ui, sans-serif; color: #222; background: #fff; max-width: 1100px; margin: 16px auto; }
+body { font: 13px/1.4 system-ui, sans-serif; color: #222; background: #fff; max-width: 1100px; margin: 16px auto; }
 body { padding: 0 16px; overflow-wrap: anywhere; }
 h1 { font-size: 17px; }
 p { margin: 2px 0; color: #555; }
@@ -95,9 +97,10 @@ def _figure(report: Report) -> Any:
 
     figure = graph_objects.Figure()
     # Summed here: plotly's own stacking sorts by time, and can swap events that share one.
-    for kind in Kind:
-        sizes = [sum(sample.by_kind[: kind + 1]) for sample in samples]
-        fill = {"fill": "tonexty" if kind else "tozeroy", "fillcolor": _COLOURS[kind]}
+    sizes = [0] * len(samples)
+    for kind in _BOTTOM_UP:
+        sizes = [below + sample.by_kind[kind] for below, sample in zip(sizes, samples, strict=True)]
+        fill = {"fill": "tonexty", "fillcolor": _COLOURS[kind]}
         figure.add_trace(steps(sizes, {"width": 0}, name=kind.heading, hoverinfo="skip", **fill))
     levels, details = [sample.level for sample in samples], [_details(sample) for sample in samples]
     figure.add_trace(steps(levels, {"width": 0.6, "color": "#222"}, name="Total", text=details, hoverinfo="text"))
@@ -108,11 +111,12 @@ def _figure(report: Report) -> Any:
         mode="markers",
         marker={"size": 10, "color": "#222", "symbol": "diamond"},
         name="Peak",
-        text=[_details(peak)],
-        hoverinfo="text",
+        hoverinfo="skip",
         showlegend=False,
     )
-    figure.add_annotation(**at_peak, text=f"Peak: {format_size(peak.level)}", showarrow=False, yshift=16)
+    # The details are on the label: on the line, the events next to the peak may share its pixel.
+    label = f"Peak: {format_size(peak.level)}"
+    figure.add_annotation(**at_peak, text=label, hovertext=_details(peak), showarrow=False, yshift=16)
     return figure.update_layout(
         template="simple_white",
         hovermode="x",
