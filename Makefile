@@ -26,6 +26,7 @@ lint: $(VENV)/ready
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(VENV)/bin/clang-format --dry-run --Werror $(CPP)
 
 format: $(VENV)/ready
@@ -35,11 +36,7 @@ format: $(VENV)/ready
 
 bench: $(VENV)/ready
 	$(RUN) -m pip install -q -e '.[bench]'
-	$(RUN) -m benchmarks.lazy
-	$(RUN) -m tests.cuda_emulator -m benchmarks.pinned
-	$(RUN) -m tests.cuda_emulator -m benchmarks.loader
-	$(RUN) -m benchmarks.weights
-	$(RUN) -m benchmarks.transfer
+	$(RUN) -m benchmarks $(ARGS)
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -28,6 +28,11 @@ def parse_size(size: Size) -> int:
     return count
 
 
+def format_minimum(count: int) -> str:
+    """A size that users will type back in, so the readable form is rounded up."""
+    return f"{count} bytes ({-(-count * 10 // 2**20) / 10} MiB)"
+
+
 def format_size(count: int) -> str:
     """Bytes for people to read, such as "1.5 GiB"."""
     power = min(max(abs(count).bit_length() - 1, 0) // 10, 4)

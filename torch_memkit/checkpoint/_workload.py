@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_memkit import _native
+from torch_memkit._sizes import format_minimum
 from torch_memkit.checkpoint._graph import Graph, Problem
 from torch_memkit.checkpoint._planner import Planner, Route
 from torch_memkit.checkpoint._recording import Recording
@@ -107,10 +107,10 @@ class Workload:
         lean = max(lean, self._bytes_to_plan)
         message = (
             f"a budget of {budget} bytes is too small for this model and input: the smallest budget that works is "
-            f"{smallest} bytes ({math.ceil(smallest / 2**20 * 10) / 10} MiB)."
+            f"{format_minimum(smallest)}."
         )
         if lean < smallest:
-            message += f" With all outputs but the loss dropped before backward(), it is {lean} bytes."
+            message += f" With all outputs but the loss dropped before backward(), it is {format_minimum(lean)}."
         if situation.missing:
             message += " Gradients that do not exist yet count; zero_grad(set_to_none=False) keeps them out."
         return ValueError(message)

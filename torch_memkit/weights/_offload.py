@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torch_memkit import _native, _nested
-from torch_memkit._sizes import Size, parse_size
+from torch_memkit._sizes import Size, format_minimum, parse_size
 from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
 from torch_memkit.streams._roles import Device, accelerator_device, role_stream
 from torch_memkit.weights._rebind import can_rebind, rebind
@@ -60,8 +60,8 @@ def offload_weights(
     name, smallest = max(needs.values(), key=lambda need: need[1])
     if limit < smallest:
         raise ValueError(
-            f"the smallest budget that works is {smallest} bytes ({smallest / 2**20:.1f} MiB), which {name} needs at "
-            f"once. The budget is {limit} bytes."
+            f"the smallest budget that works is {format_minimum(smallest)}, which {name} needs at once. "
+            f"The budget is {limit} bytes."
         )
     if stuck := next((name for name, weight in module.named_parameters() if not can_rebind(weight)), None):
         raise RuntimeError(f"{stuck} is still part of an autograd graph. Drop the outputs of earlier steps first.")

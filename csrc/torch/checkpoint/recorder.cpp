@@ -1,5 +1,3 @@
-// The hard part is what the dispatcher does not show: kernels that write through a raw pointer. Wherever one may have,
-// the value is fixed, which means that it is held and never made again.
 #include "torch/checkpoint/recorder.h"
 
 #include <ATen/Context.h>
@@ -15,8 +13,6 @@ namespace {
 
 // State such as running statistics is copied so that its readers can run again. Larger state is not worth it.
 constexpr size_t kLargestCopiedState = 1 << 20;
-// Storages are emptied right after their last use, so only the latest need watching.
-constexpr size_t kWatchedSources = 32;
 
 thread_local Recorder* active_recorder = nullptr;
 
@@ -28,17 +24,6 @@ void tape_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
 
 // The forward of a custom autograd Function, which is where foreign kernels and compiled code run.
 bool in_custom_function() { return !c10::AutogradState::get_tls_state().get_fw_grad_mode(); }
-
-size_t digest_of(const c10::Storage& storage) {
-  return std::hash<std::string_view>()({static_cast<const char*>(storage.data()), storage.nbytes()});
-}
-
-void add_counter(Buffer& buffer, const at::Tensor& tensor) {
-  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
-  if (!counter.enabled()) return;
-  buffer.counters.push_back(counter);
-  buffer.versions += counter.current_version();
-}
 
 void add_shape(Op& op, const Geometry& geometry) {
   for (const auto& numbers : {geometry.sizes, geometry.strides})
@@ -84,77 +69,6 @@ void Recorder::catch_up() {
     keeper.program_released(buffer.value);
     return true;
   });
-}
-
-// Such weights come back only for their own part of the backward pass. So nothing that comes later may depend on
-// running their readers again, and all that the program holds at this point is fixed.
-void Recorder::notice_emptied() {
-  auto is_newly_emptied = [&](int index) {
-    const Value& value = tape_.values[index];
-    const Buffer& buffer = tape_.buffers[value.buffer];
-    return value.held && value.held.nbytes() == 0 && buffer.nbytes > 0;
-  };
-  const auto watched = std::min(fixed_sources_.size(), kWatchedSources);
-  if (std::none_of(fixed_sources_.end() - watched, fixed_sources_.end(), is_newly_emptied)) return;
-  emptied_ = true;
-  std::erase_if(fixed_sources_, [&](int index) {
-    if (!is_newly_emptied(index)) return false;
-    Buffer& buffer = tape_.buffers[tape_.values[index].buffer];
-    if (buffer.ours() && !buffer.emptied) tape_.held_bytes -= buffer.nbytes;
-    return buffer.emptied = true;
-  });
-  for (int index : live_)
-    if (tape_.program_holds(tape_.buffers[index])) tape_.fix(tape_.buffers[index]);
-}
-
-void Recorder::overwritten_unseen(int index) {
-  Buffer& buffer = tape_.buffers[index];
-  const int old = buffer.value;
-  tape_.values[old].lost = tape_.values[old].fixed();
-  tape_.drop(old);
-  buffer.nbytes = buffer.storage.lock()->nbytes();
-  buffer.versions = buffer.count_versions();
-  tape_.add_value(index, -1);
-  tape_.fix(buffer);
-}
-
-int Recorder::see(const at::Tensor& tensor, bool in_function) {
-  const auto& storage = tensor.storage();
-  if (!tape_.find(tensor)) {
-    tape_.add_value(tape_.add_buffer(storage, -1), -1);
-    add_counter(tape_.buffers.back(), tensor);
-  }
-  Buffer& buffer = *tape_.find(tensor);
-  const int index = &buffer - tape_.buffers.data();
-  buffer.differentiable |= tensor.requires_grad();
-  if (buffer.emptied) return index;
-  const Value& value = tape_.values[buffer.value];
-  // NumPy's alias of a tensor can write at any time, and shows as a storage that cannot be resized.
-  if (buffer.count_versions() != buffer.versions || storage.nbytes() != buffer.nbytes ||
-      (!value.fixed() && (!storage.resizable() || (value.digest && *value.digest != digest_of(storage)))))
-    overwritten_unseen(index);
-  seal(tape_.values[buffer.value], in_function);
-  return index;
-}
-
-// What a custom Function touches is checked at its next use. On an accelerator that would make the host wait.
-void Recorder::seal(Value& value, bool in_function) {
-  Buffer& buffer = tape_.buffers[value.buffer];
-  if (!in_function || value.fixed() || value.blank) {
-    value.digest.reset();
-  } else if (!tape_.device.is_cpu()) {
-    tape_.fix(buffer);
-  } else if (!value.digest) {
-    value.digest = digest_of(buffer.storage.lock());
-  }
-}
-
-// A fixed value is read again as it then is, so nothing unseen may be about to write it.
-bool Recorder::may_read(const Value& value, bool in_function) const {
-  const Buffer& buffer = tape_.buffers[value.buffer];
-  if (!value.fixed()) return true;
-  if (buffer.ours() && !buffer.storage.lock()->resizable()) return false;
-  return !in_function || buffer.differentiable;
 }
 
 // Moves a fixed value to a copy of its own, before its buffer changes.
@@ -203,12 +117,12 @@ void Recorder::note_result(Op& op, const Traits& traits, const at::Tensor& resul
   add_shape(op, op.result_shapes.emplace_back(Geometry::of(result)));
   if (Buffer* buffer = tape_.find(result)) {
     // An alias that autograd does not know as one, such as matmul's result, counts its own writes.
-    if (traits.makes_results) add_counter(*buffer, result);
+    if (traits.makes_results) buffer->add_counter(result);
     return;
   }
   const int index = tape_.add_buffer(result.storage(), tape_.ops.size());
   Buffer& buffer = tape_.buffers[index];
-  add_counter(buffer, result);
+  buffer.add_counter(result);
   const int value = op.results.back() = tape_.add_value(index, op.repeatable ? int(tape_.ops.size()) : -1);
   if (!buffer.ours()) return;
   live_.push_back(index);

@@ -20,6 +20,13 @@ c10::Storage copy_of(const c10::Storage& storage) {
   return bytes_of(storage).clone().storage();
 }
 
+void Buffer::add_counter(const at::Tensor& alias) {
+  const auto& counter = alias.unsafeGetTensorImpl()->version_counter();
+  if (!counter.enabled()) return;
+  counters.push_back(counter);
+  versions += counter.current_version();
+}
+
 int64_t Buffer::count_versions() const {
   int64_t sum = 0;
   for (const auto& counter : counters) sum += counter.current_version();

@@ -33,6 +33,7 @@ struct Buffer {
   std::vector<c10::VariableVersion> counters;
   int64_t versions = 0;  // Their sum, after the last write that the tape saw.
 
+  void add_counter(const at::Tensor& alias);
   int64_t count_versions() const;
   // Whether the storage that the forward pass made is still there, as it was.
   bool is_intact() const { return !storage.expired() && count_versions() == versions && !rewritten; }
