@@ -80,7 +80,7 @@ def _rows(rows: list[Row]) -> str:
 
 def _figure(report: Report) -> Any:
     try:
-        from plotly import graph_objects
+        from plotly import graph_objects  # type: ignore[import-untyped]
     except ImportError as error:
         raise ImportError("save() draws with plotly. Install it with: pip install 'torch-memkit[plot]'") from error
 
