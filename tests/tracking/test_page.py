@@ -58,20 +58,21 @@ def hover(page, selector):
     return page.locator(".hovertext tspan.line").all_text_contents()
 
 
-def traces(page):
-    text = page.evaluate("JSON.stringify(document.getElementById('timeline').data)")
-    return {trace["name"]: trace for trace in json.loads(text)}
+def traces(path):
+    call = path.read_text().rpartition("Plotly.newPlot(")[2]
+    return {trace["name"]: trace for trace in json.JSONDecoder().raw_decode(call, call.index("["))[0]}
 
 
-def test_the_page_shows_the_timeline_the_peak_and_the_table(show):
+def test_the_page_shows_the_timeline_the_peak_and_the_table(show, tmp_path):
     model, x = Net(), batch()
     model.second.register_forward_pre_hook(lambda *_: spike())
     with memkit.track() as record:
         model(x)
-    page = show(record)
-    assert traces(page)["Total"]["y"] == [0, 1, 65, 1, 3, 2, 0, 0]
-    assert traces(page)["Activations"]["y"] == [0, 1, 1, 1, 3, 2, 0, 0]
-    assert (traces(page)["Peak"]["x"], traces(page)["Peak"]["y"]) == ([traces(page)["Total"]["x"][2]], [65])
+    page, drawn = show(record), traces(tmp_path / "memory.html")
+    assert page.locator(".scatterlayer .trace").count() == len(drawn) == 7
+    assert drawn["Total"]["y"] == [0, 1, 65, 1, 3, 2, 0, 0]
+    assert drawn["Activations"]["y"] == [0, 1, 1, 1, 3, 2, 0, 0]
+    assert (drawn["Peak"]["x"], drawn["Peak"]["y"]) == ([drawn["Total"]["x"][2]], [65])
     assert page.locator(".annotation-text").text_content() == "Peak: 65.0 MiB"
     lines = hover(page, ".annotation-text")
     assert lines[1:] == ["in the forward pass of Net.second", "Activations: 1.0 MiB", "Temporaries: 64.0 MiB"]
@@ -96,7 +97,7 @@ def test_a_hostile_name_stays_text(show):
     assert page.locator("b, img").count() == 0 and page.evaluate("window.ran") is None
 
 
-def test_a_long_run_makes_a_small_page_that_keeps_the_peak_and_adds_up(show, tmp_path):
+def test_a_long_run_makes_a_small_page_that_keeps_the_peak_and_adds_up(tmp_path):
     layer, x = nn.Linear(64, 64), torch.ones(256, 64)
     optimizer = torch.optim.SGD(layer.parameters(), momentum=0.9)
     with memkit.track() as empty:
@@ -108,7 +109,8 @@ def test_a_long_run_makes_a_small_page_that_keeps_the_peak_and_adds_up(show, tmp
             optimizer.zero_grad()
             block(64 if step == 300 else 0)
     empty.save(tmp_path / "empty.html")
-    drawn = traces(show(record))
+    record.save(tmp_path / "memory.html")
+    drawn = traces(tmp_path / "memory.html")
     assert (tmp_path / "memory.html").stat().st_size < (tmp_path / "empty.html").stat().st_size + 1.5 * MiB
     assert max(drawn["Total"]["y"]) == drawn["Peak"]["y"][0] == round(record.peak_bytes / MiB, 4)
     assert drawn["Temporaries"]["y"] == drawn["Total"]["y"]

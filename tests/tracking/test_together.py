@@ -42,7 +42,8 @@ def test_weights_that_are_born_in_the_forward_pass_are_weights():
 
 
 def deep():
-    return nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.GELU()))), torch.randn(4096, 64)
+    layers = (layer for _ in range(8) for layer in (nn.Linear(64, 64, bias=False), nn.GELU()))
+    return nn.Sequential(*layers), torch.randn(4096, 64)
 
 
 def test_auto_checkpoint_keeps_its_budget():
