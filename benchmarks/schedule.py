@@ -43,8 +43,8 @@ def observed_resnet(*, exported: bool = False, in_place_relu: bool = True) -> Ca
     return module, (images,)
 
 
-def gpt2_step(*, tied: bool) -> Case:
-    model = GPT2LMHeadModel(GPT2Config(tie_word_embeddings=tied, use_cache=False)).train()
+def gpt2_step(**settings: Any) -> Case:
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False, **settings)).train()
     optimizer = torch.optim.Adam(model.parameters(), foreach=False)
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
@@ -78,8 +78,9 @@ CASES: dict[str, Callable[[], Case]] = {
     "ResNet-50 with observers, symbolic_trace": observed_resnet,
     "The same, ReLU not in place": functools.partial(observed_resnet, in_place_relu=False),
     "ResNet-50 with observers, torch.export": functools.partial(observed_resnet, exported=True),
-    "GPT-2 step with Adam, make_fx": functools.partial(gpt2_step, tied=True),
-    "The same, output layer not tied": functools.partial(gpt2_step, tied=False),
+    "GPT-2 step with Adam, make_fx": gpt2_step,
+    "The same, output layer not tied": functools.partial(gpt2_step, tie_word_embeddings=False),
+    "The same, tied, with a vocabulary of 8,192": functools.partial(gpt2_step, vocab_size=8192),
 }
 
 

@@ -44,7 +44,9 @@ def test_the_public_names_and_their_signatures(capsys):
     for kind in (CheckpointPlan, LoadResult, MemoryRecord, OffloadHandle, Prefetcher, ReplayReport):
         lines += members(kind)
     lines += [usage(capsys, command) for command in ("build", "doctor", "replay")]
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 DataLoader(*args, device=None, **kwargs)
 allocation_stream(t)
 auto_checkpoint(model, budget, args=None, kwargs=None, *, offload=False)
@@ -95,7 +97,8 @@ ReplayReport.operator_calls
 ReplayReport.operator_seconds
 torch-memkit build [-h]
 torch-memkit doctor [-h]
-torch-memkit replay [-h] [--lazy] [--recycle] [--device D] [--iterations N] [--json] TRACE""")
+torch-memkit replay [-h] [--lazy] [--recycle] [--device D] [--iterations N] [--json] TRACE""",
+    )
 
 
 def test_the_reference_has_every_signature():

@@ -4,22 +4,27 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
-#include <deque>
+#include <algorithm>
 #include <map>
+#include <vector>
 
 #include "torch/meter/leaf_mutex.h"
 
 namespace memkit::meter {
 namespace {
 
-// Nodes older than this many module boundaries belong to no module.
+// Nodes older than this many module boundaries, or made by older threads than these, belong to no module.
 constexpr size_t kMostBoundaries = 1 << 16;
+constexpr size_t kMostThreads = 256;
 
-struct Boundaries {
-  using Key = std::pair<uint64_t, uint64_t>;  // A thread, and the sequence number of its next node.
-  std::map<Key, Owner> owners;
-  std::deque<Key> by_age;
-}& boundaries = *new Boundaries;
+struct Boundary {
+  uint64_t next_node;  // A sequence number.
+  Owner owner;
+};
+
+// By thread. One array each: small blocks that outlive the tensors around them would keep malloc from reusing the
+// holes that those leave, and the process would grow by megabytes in each step.
+auto& boundaries = *new std::map<uint64_t, std::vector<Boundary>>;
 
 struct Frame {
   Place place;
@@ -57,20 +62,21 @@ void leave(Place place) {
 }
 
 void mark_boundary() {
-  const Boundaries::Key key(at::RecordFunction::currentThreadId(), at::sequence_number::peek());
+  const Boundary boundary{at::sequence_number::peek(), current_module()};
   std::lock_guard lock(leaf_mutex());
-  if (!boundaries.owners.insert_or_assign(key, current_module()).second) return;
-  boundaries.by_age.push_back(key);
-  if (boundaries.by_age.size() <= kMostBoundaries) return;
-  boundaries.owners.erase(boundaries.by_age.front());
-  boundaries.by_age.pop_front();
+  if (boundaries.size() > kMostThreads) boundaries.erase(boundaries.begin());
+  auto& own = boundaries[at::RecordFunction::currentThreadId()];
+  if (!own.empty() && own.back().next_node == boundary.next_node) own.pop_back();
+  if (own.size() == 2 * kMostBoundaries) own.erase(own.begin(), own.begin() + kMostBoundaries);
+  own.push_back(boundary);
 }
 
 Owner maker_of(const torch::autograd::Node& node) {
-  if (node.sequence_nr() == UINT64_MAX) return 0;  // One that accumulates into a leaf draws no number.
-  auto found = boundaries.owners.upper_bound({node.thread_id(), node.sequence_nr()});
-  if (found == boundaries.owners.begin()) return 0;
-  return (--found)->first.first == node.thread_id() ? found->second : 0;
+  const auto thread = boundaries.find(node.thread_id());
+  // A node that accumulates into a leaf draws no number.
+  if (thread == boundaries.end() || node.sequence_nr() == UINT64_MAX) return 0;
+  const auto after = std::ranges::upper_bound(thread->second, node.sequence_nr(), {}, &Boundary::next_node);
+  return after == thread->second.begin() ? 0 : std::prev(after)->owner;
 }
 
 constexpr Place kStep{0, Phase::kStep};
@@ -120,7 +126,7 @@ void stop_following() {
   at::removeCallback(follower);
   ++era;
   std::lock_guard lock(leaf_mutex());
-  boundaries = {};
+  boundaries.clear();
 }
 
 }  // namespace memkit::meter
