@@ -28,9 +28,9 @@ def summed(model: nn.Module, *shape: int) -> Case:
 
 CASES: dict[str, Callable[[], Case]] = {
     "GPT-2, 4 layers": gpt2,
-    "ResNet-18": lambda: summed(torchvision.models.resnet18(), 4, 3, 128, 128),
-    "LSTM": lambda: summed(nn.LSTM(256, 256, 2), 64, 32, 256),
-    "100 tiny layers": lambda: summed(nn.Sequential(*(nn.Linear(16, 16) for _ in range(100))), 8, 16),
+    "ResNet-18": lambda: summed(torchvision.models.resnet18(), 4, 3, 96, 96),
+    "LSTM": lambda: summed(nn.LSTM(256, 256, 2), 32, 32, 256),
+    "50 tiny layers": lambda: summed(nn.Sequential(*(nn.Linear(16, 16) for _ in range(50))), 8, 16),
 }
 
 
@@ -69,7 +69,7 @@ def main() -> None:
         tools = {"track": training.track, "profiler": profiler, "MemTracker": training.mem_tracker}
         peak = profiler()
         accuracy.append((name, f"{peak / MiB:.2f}", *(f"{tools[t]() / peak:.4f}×" for t in ("track", "MemTracker"))))
-        times = interleaved_medians({"plain": training.step, **tools}, rounds=7)
+        times = interleaved_medians({"plain": training.step, **tools}, rounds=5)
         overhead.append((name, f"{times['plain'] * 1e3:.0f}", *(f"{times[t] / times['plain']:.2f}×" for t in tools)))
     print_table("Peak of a training step", ("Model", "Profiler, MiB", "track", "MemTracker"), accuracy)
     print_table("Time of a training step", ("Model", "Plain, ms", "track", "torch.profiler", "MemTracker"), overhead)
