@@ -42,7 +42,7 @@ def test_weights_that_are_born_in_the_forward_pass_are_weights():
 
 
 def deep():
-    layers = (layer for _ in range(8) for layer in (nn.Linear(64, 64, bias=False), nn.GELU()))
+    layers = (layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.GELU()))
     return nn.Sequential(*layers), torch.randn(4096, 64)
 
 

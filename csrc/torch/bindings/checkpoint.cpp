@@ -48,13 +48,15 @@ py::tuple describe_op(const Op& op) {
                         op.structure, op.shapes, op.elements, made, op.workspace, op.unexplained);
 }
 
-// A repeatable operator's arguments and results, as meta tensors.
+// A repeatable operator's positional arguments and results, as meta tensors.
 py::tuple describe_call(const Op& op) {
   std::vector<at::Tensor> operands, results;
   for (const auto& operand : op.call.operands) operands.push_back(meta_tensor(operand.shape.geometry));
   for (const auto& geometry : op.result_shapes) results.push_back(meta_tensor(geometry));
   py::list arguments;
-  for (auto& argument : op.call.with(operands)) arguments.append(torch::jit::toPyObject(std::move(argument)));
+  const auto stack = op.call.with(operands);
+  for (size_t index = 0; index < stack.size() && !op.call.op.schema().arguments()[index].kwarg_only(); ++index)
+    arguments.append(torch::jit::toPyObject(stack[index]));
   return py::make_tuple(arguments, results);
 }
 
