@@ -42,7 +42,7 @@ def gpt2() -> Subject:
 
 def llama() -> Subject:
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 12, "num_attention_heads": 4}
-    return language_model(transformers.LlamaConfig(**sizes, vocab_size=1024, use_cache=False), (26, 64, 100, 132, 200))
+    return language_model(transformers.LlamaConfig(**sizes, vocab_size=1024, use_cache=False), (26, 38, 64, 132, 200))
 
 
 def resnet() -> Subject:
@@ -107,7 +107,7 @@ def curve(name: str, subject: Subject, axes: Any) -> None:
     changes |= {("activation_memory_budget", str(s)): functools.partial(partitioned, s) for s in (0.05, 0.2, 0.5)}
     torch.compiler.reset()
     variants = {key: Variant(subject, change) for key, change in changes.items()}
-    times = interleaved_medians(variants, 3)
+    times = interleaved_medians(variants, 7)
     flops = {key: counted_flops(variant) for key, variant in variants.items()}
 
     plain, rows, lines = ("plain", ""), [], {}
@@ -126,13 +126,12 @@ def curve(name: str, subject: Subject, axes: Any) -> None:
 def draw(name: str, lines: dict[str, list[tuple[float, float, float]]], axes: Any) -> None:
     colours = {OURS: "C0", THEIRS: "C1", "activation_memory_budget": "C2", "checkpoint_sequential": "C3"}
     for tool, points in lines.items():
-        peaks, *columns = zip(*sorted(points), strict=True)
+        peaks, *columns = zip(*points, strict=True)
         for axis, column in zip(axes, columns, strict=True):
             axis.plot(peaks, column, "o-", label=tool, color=colours.get(tool, "black"), markersize=4)
             axis.set_xlim(left=0, auto=None)
             axis.grid(alpha=0.3)
     axes[0].set_title(name)
-    axes[0].legend(fontsize=8)
     axes[1].set_xlabel("Peak, MiB")
 
 
@@ -176,6 +175,8 @@ def main() -> None:
         curve(name, subject, axes[:, index])
     axes[0, 0].set_ylabel("Extra FLOPs, %")
     axes[1, 0].set_ylabel("Time of a step, over plain")
+    lines = {line.get_label(): line for axis in axes[0] for line in axis.get_lines()}
+    figure.legend(handles=lines.values(), loc="outside upper center", ncols=len(lines), frameon=False)
     figure.savefig(IMAGES / "checkpoint.png", dpi=90)
     header = ["Model", "Their MiB", "Our MiB", "Their seconds", "Our seconds", "Our first step", "Ours / theirs"]
     rows = [at_the_same_peak(name, subjects[name]) for name in ("GPT-2", "Llama")]
