@@ -4,6 +4,8 @@ VENV ?= .venv
 # A CUDA 13 build, with the headers that the emulator compiles against.
 TORCH ?= torch==2.14.1 torchvision==0.29.1 'nvidia-cuda-crt==13.0.*'
 PYTEST = -m pytest -q -n 2 --dist worksteal
+# Two test workers share the cores, so a thread that spins while it waits holds up the other worker.
+test-cpu test-cuda: export OMP_WAIT_POLICY = PASSIVE
 RUN = $(VENV)/bin/python
 CPP = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
@@ -40,5 +42,5 @@ bench: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install -q $(TORCH) -e '.[demo,test,lint]'
+	$(RUN) -m pip install -q --no-compile $(TORCH) -e '.[demo,test,lint]'
 	touch $@

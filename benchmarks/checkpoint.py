@@ -42,7 +42,7 @@ def gpt2() -> Subject:
 
 def llama() -> Subject:
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 12, "num_attention_heads": 4}
-    return language_model(transformers.LlamaConfig(**sizes, vocab_size=1024, use_cache=False), (26, 38, 64, 132, 200))
+    return language_model(transformers.LlamaConfig(**sizes, vocab_size=1024, use_cache=False), (26, 64, 100, 132, 200))
 
 
 def resnet() -> Subject:
@@ -107,7 +107,7 @@ def curve(name: str, subject: Subject, axes: Any) -> None:
     changes |= {("activation_memory_budget", str(s)): functools.partial(partitioned, s) for s in (0.05, 0.2, 0.5)}
     torch.compiler.reset()
     variants = {key: Variant(subject, change) for key, change in changes.items()}
-    times = interleaved_medians(variants, 7)
+    times = interleaved_medians(variants, 3)
     flops = {key: counted_flops(variant) for key, variant in variants.items()}
 
     plain, rows, lines = ("plain", ""), [], {}

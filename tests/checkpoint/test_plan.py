@@ -110,6 +110,16 @@ def test_autocast_may_come_and_go():
     compare(blocks, step, steps=5)
 
 
+def test_kernels_on_several_threads_with_a_workspace_for_each():
+    def build():
+        layers = (layer for _ in range(8) for layer in (nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.GELU()))
+        return nn.Sequential(*layers)
+
+    images = batch(1024).view(4, 16, 32, 32)
+    torch.set_num_threads(3)
+    compare(build, lambda model, _: backward_of(model(images).square().mean()), share=0.6)
+
+
 def test_layer_drop():
     class Dropping(nn.Sequential):
         def forward(self, x):

@@ -54,14 +54,14 @@ def outside(**changes):
     return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | changes
 
 
-def test_a_wheel_compiles_itself_for_eight_processes_at_once(repository, tmp_path):
+def test_a_wheel_carries_all_that_a_build_reads(repository, tmp_path):
+    """The cache's key covers every source, so with no compiler only an exact copy of them finds the built extension."""
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, repository], check=True)
     [wheel] = tmp_path.glob("torch_memkit-*-py3-none-any.whl")
     shutil.rmtree(repository)
     python = install(wheel, tmp_path / "environment") / "python"
-    options = {"cwd": tmp_path, "env": outside(TORCH_MEMKIT_CACHE=str(tmp_path / "cache")), "text": True}
-    processes = [subprocess.Popen([python, "-c", PROGRAM], stdout=subprocess.PIPE, **options) for _ in range(8)]
-    assert [process.communicate()[0].strip() for process in processes] == [os.path.realpath(torch.__file__)] * 8
+    output = subprocess.check_output([python, "-c", PROGRAM], cwd=tmp_path, env=outside(CXX="false"), text=True)
+    assert output.strip() == os.path.realpath(torch.__file__)
 
 
 def test_a_git_url_installs_the_command(repository, tmp_path):
