@@ -6,6 +6,8 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1 'nvidia-cuda-crt==13.0.*'
 PYTEST = -m pytest -q -n 2 --dist worksteal
 # Two test workers share the cores, so a thread that spins while it waits holds up the other worker.
 test-cpu test-cuda: export OMP_WAIT_POLICY = PASSIVE
+# Pip compiles no bytecode here, since most is never imported. What is imported must then be cached.
+unexport PYTHONDONTWRITEBYTECODE
 RUN = $(VENV)/bin/python
 CPP = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
