@@ -14,6 +14,8 @@ import torch
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 NAMES = ["lazy", "weights", "pinned", "loader", "transfer", "checkpoint", "schedule", "replay", "tracking"]
 NEED_CUDA = {"pinned", "loader"}
+# The emulator's race check would add to the CPU time that these measure.
+UNCHECKED = {**os.environ, "CUDA_EMULATOR_UNCHECKED": "1"}
 
 
 def machine() -> str:
@@ -27,7 +29,9 @@ def machine() -> str:
 def section(name: str) -> str:
     """What the benchmark prints, under its command and the machine."""
     arguments = [*(["-m", "tests.cuda_emulator"] if name in NEED_CUDA else []), "-m", f"benchmarks.{name}"]
-    tables = subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    tables = subprocess.run(
+        [sys.executable, *arguments], env=UNCHECKED, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
     mark = " **Emulator figures.**" if name in NEED_CUDA and not torch.cuda.is_available() else ""
     return f"`python {' '.join(arguments)}` on {machine()}.{mark}\n\n{tables.strip()}"
 

@@ -1,23 +1,36 @@
 """Tensor memory utilities for PyTorch, with results that are bit-identical to plain PyTorch."""
 
-from torch_memkit import pinned
-from torch_memkit.checkpoint import auto_checkpoint
-from torch_memkit.data import DataLoader, collate, prefetch
-from torch_memkit.graph import schedule
-from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
-from torch_memkit.pinned._tensors import empty, pin, pin_, unpin_
-from torch_memkit.streams import (
-    allocation_stream,
-    free,
-    pinned_alloc,
-    record_stream,
-    stream_role,
-    stream_safe,
-    to_device,
-)
-from torch_memkit.trace import replay
-from torch_memkit.tracking import track
-from torch_memkit.weights import lazy_load, offload_weights
+from torch_memkit._supported import importing as _importing
+
+with _importing(globals(), "pinned", "empty", "pin", "pin_", "unpin_"):
+    from torch_memkit import pinned
+    from torch_memkit.pinned._tensors import empty, pin, pin_, unpin_
+with _importing(globals(), "auto_checkpoint"):
+    from torch_memkit.checkpoint import auto_checkpoint
+with _importing(globals(), "DataLoader", "collate", "prefetch"):
+    from torch_memkit.data import DataLoader, collate, prefetch
+with _importing(globals(), "schedule"):
+    from torch_memkit.graph import schedule
+with _importing(globals(), "is_lazy", "lazy_alloc", "materialize"):
+    from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
+with _importing(
+    globals(), "allocation_stream", "free", "pinned_alloc", "record_stream", "stream_role", "stream_safe", "to_device"
+):
+    from torch_memkit.streams import (
+        allocation_stream,
+        free,
+        pinned_alloc,
+        record_stream,
+        stream_role,
+        stream_safe,
+        to_device,
+    )
+with _importing(globals(), "replay"):
+    from torch_memkit.trace import replay
+with _importing(globals(), "track"):
+    from torch_memkit.tracking import track
+with _importing(globals(), "lazy_load", "offload_weights"):
+    from torch_memkit.weights import lazy_load, offload_weights
 
 __all__ = [
     "DataLoader",

@@ -40,4 +40,11 @@ inline bool has_other_owners(const c10::Storage& storage) {
   return storage.use_count() > (storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() ? 2u : 1u);
 }
 
+// Silences torch's warnings on this thread.
+class WithoutWarnings : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
+
 }  // namespace memkit::compat

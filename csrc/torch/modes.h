@@ -6,6 +6,8 @@
 
 #include <utility>
 
+#include "torch/ops/keys.h"
+
 namespace memkit {
 
 struct Modes {
@@ -13,14 +15,10 @@ struct Modes {
   c10::Allocator* host_allocator = nullptr;  // The stream role's allocator for CPU tensors, if not the default.
 };
 
-// Factories take no tensor, so only a key in the thread's set can catch them. It must never be put on a tensor:
-// `new_tensor` and `new` would raise.
-inline constexpr auto kModeKey = c10::DispatchKey::DeferredInit;
-
 inline thread_local Modes current_modes;
 
 inline Modes exchange_modes(Modes modes) {
-  c10::impl::tls_set_dispatch_key_included(kModeKey, modes.lazy || modes.host_allocator);
+  c10::impl::tls_set_dispatch_key_included(ops::kModeKey, modes.lazy || modes.host_allocator);
   return std::exchange(current_modes, modes);
 }
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_memkit as memkit
-from tests.cuda.support import start_device
+from tests.cuda_emulator.controls import take_races
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +13,7 @@ def clean_device():
     if not torch.cuda.is_available():
         reason = "no CUDA device. Run: python -m tests.cuda_emulator -m pytest tests/cuda"
         (pytest.fail if os.environ.get("MEMKIT_REQUIRE_CUDA") else pytest.skip)(reason)
-    start_device()
+    torch.cuda.init()
     gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
@@ -21,3 +21,5 @@ def clean_device():
     yield
     memkit.pinned.uninstall()
     memkit.pinned.set_limit(None)
+    torch.cuda.synchronize()
+    assert take_races() == []

@@ -10,10 +10,12 @@ from tests.cuda_emulator import controls
 emulator_only = pytest.mark.skipif(not controls.ACTIVE, reason="reads or sets the emulated driver's state")
 
 
-def start_device():
-    torch.cuda.init()
-    if controls.ACTIVE:
-        controls.run_kernels_on_cpu()
+@contextlib.contextmanager
+def racing(expected=True):
+    """Around a race that is meant. The emulator's check must find it."""
+    yield
+    torch.cuda.synchronize()
+    assert not controls.ACTIVE or bool(controls.take_races()) == expected
 
 
 @contextlib.contextmanager

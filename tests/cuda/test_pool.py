@@ -6,7 +6,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import torch_memkit as memkit
-from tests.cuda.support import active_blocks, emulator_only, holds, locked_bytes, on_device, stalled
+from tests.cuda.support import active_blocks, emulator_only, holds, locked_bytes, on_device, racing, stalled
 from tests.cuda_emulator.controls import count
 from tests.support import MiB, run_python
 
@@ -45,7 +45,7 @@ def test_a_dropped_block_is_not_reused_until_its_copy_has_finished(alias):
 
 def test_the_race_is_real_when_a_block_is_written_during_its_copy():
     source = pinned(1)
-    with stalled(torch.cuda.Stream()) as stream, torch.cuda.stream(stream):
+    with racing(), stalled(torch.cuda.Stream()) as stream, torch.cuda.stream(stream):
         copy = source.to("cuda", non_blocking=True)
         source.fill_(2)
     assert holds(copy, 2)
@@ -190,9 +190,8 @@ def test_pinning_during_graph_capture_succeeds_and_replays_see_their_blocks():
 
 def test_the_first_use_of_the_pool_may_fall_inside_a_capture():
     run_python("""
-        from tests.cuda.support import holds, on_device, start_device
+        from tests.cuda.support import holds, on_device
 
-        start_device()
         target, graph = on_device(0), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             target.copy_(memkit.pin(torch.ones(1024)), non_blocking=True)

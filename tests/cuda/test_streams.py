@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torch_memkit as memkit
-from tests.cuda.support import delay, holds, on_device, stalled
+from tests.cuda.support import delay, holds, on_device, racing, stalled
 from tests.pinned.layouts import LAYOUTS
 from tests.support import MiB, assert_same, assert_same_module
 from torch_memkit.streams import _transfer
@@ -57,7 +57,8 @@ def no_use(tensor, stream):
 
 
 def test_without_protection_a_dropped_tensor_is_overwritten():
-    assert not survives_being_dropped(no_use)
+    with racing():
+        assert not survives_being_dropped(no_use)
 
 
 USES = {
@@ -89,7 +90,8 @@ def test_a_tensor_dropped_after_a_bounded_block_is_still_protected():
 def test_stream_safe_ends_with_its_block():
     with pytest.raises(KeyError), memkit.stream_safe(), memkit.stream_safe(0):
         raise KeyError
-    assert not survives_being_dropped(no_use)
+    with racing():
+        assert not survives_being_dropped(no_use)
 
 
 @pytest.mark.parametrize("context", [contextlib.nullcontext, memkit.stream_safe, lambda: memkit.stream_safe(0)])
@@ -105,7 +107,7 @@ def test_stream_safe_covers_the_backward_pass(context):
             return gradient
 
     loss = RacesInBackward.apply(on_device(1).requires_grad_()).sum()
-    with context():
+    with racing(context is contextlib.nullcontext), context():
         loss.backward()
     assert results == [context is not contextlib.nullcontext]
 
@@ -195,7 +197,8 @@ def protected(request, monkeypatch):
     if not request.param:
         monkeypatch.setattr(_transfer, "record_stream", no_use)
         monkeypatch.setattr(torch.cuda.Stream, "wait_stream", no_use)
-    return request.param
+    with racing(not request.param):
+        yield request.param
 
 
 def test_the_current_stream_waits_for_an_upload(protected):

@@ -10,20 +10,23 @@ import torch
 
 from torch_memkit._native import build
 
-SOURCE = Path(__file__).with_name("cudart.cpp")
+HERE = Path(__file__).parent
+SOURCES = sorted((HERE / "runtime").iterdir())
 
 
 def library():
-    folder = build.library_path().parent / f"cuda-emulator-{hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:16]}"
-    built = folder / "libcuda.so.1"
+    headers = Path(torch.__file__).parent.parent / "nvidia" / "cu13" / "include"
+    key = hashlib.sha256(b"".join([str(torch.version.cuda).encode(), *(file.read_bytes() for file in SOURCES)]))
+    built = build.library_path().parent / f"cuda-emulator-{key.hexdigest()[:16]}" / "libcuda.so.1"
     if not built.exists():
-        headers = Path(torch.__file__).parent.parent / "nvidia" / "cu13" / "include"
         if not (headers / "crt").exists():
-            sys.exit("The emulator needs a CUDA 13 build of torch, and: pip install 'nvidia-cuda-crt==13.0.*'")
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f"{os.getpid()}.so"
-        flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1"]
-        subprocess.run([*build.compiler(), *flags, f"-I{headers}", SOURCE, "-o", partial], check=True)
+            wanted = f"nvidia-cuda-crt=={torch.version.cuda or '13.0'}.*"
+            sys.exit(f"The emulator needs a CUDA 13 build of torch, and: pip install '{wanted}'")
+        built.parent.mkdir(parents=True, exist_ok=True)
+        partial = built.with_name(f"{os.getpid()}.so")
+        flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1", "-isystem", headers]
+        unit = "".join(f'#include "{file}"\n' for file in SOURCES if file.suffix == ".cpp")
+        subprocess.run([*build.compiler(), *flags, "-x", "c++", "-", "-o", partial], input=unit.encode(), check=True)
         partial.replace(built)
     return built
 
@@ -31,4 +34,5 @@ def library():
 environment = dict(os.environ)
 if not torch.cuda.is_available():
     environment["LD_PRELOAD"] = " ".join(filter(None, [str(library()), os.environ.get("LD_PRELOAD")]))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE / "startup"), os.environ.get("PYTHONPATH")]))
 os.execve(sys.executable, [sys.executable, *sys.argv[1:]], environment)

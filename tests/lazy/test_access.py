@@ -19,7 +19,7 @@ def saved_and_loaded(tensor, **options):
     file = io.BytesIO()
     torch.save(tensor, file, **options)
     file.seek(0)
-    return torch.load(file, weights_only=True)
+    return torch.load(file, weights_only=not options)  # From 2.16 on, the old format is only read as a pickle.
 
 
 def through_safetensors(tensor):

@@ -152,7 +152,7 @@ SKIPPED = {
     "aten::manual_seed": ([1], "no such operator"),
     "vision::nms": ([], "not an aten operator"),
     "aten::neg": ([IMAGES, 1], "2 arguments do not suit"),
-    "aten::mm": ([Tensor(1, 2, 3), Tensor(2, 2, 3)], "it failed: mat1 and mat2"),
+    "aten::mm": ([Tensor(1, 2, 3), Tensor(2, 2, 3)], "mat1 and mat2 shapes cannot be multiplied"),
     "aten::cat": ([[CHANNELS] * 4097, 0], "cut after 4096 items"),
     "aten::zeros": ([[2**33], None, None, "cpu", False], "larger than its recorded result"),
     "aten::ones": ([[4], 99, None, "cpu", False], "'dtype' is out of range"),

@@ -135,6 +135,7 @@ def test_a_graph_break_keeps_the_calls_balanced():
     assert table(record)["Sequential.0.second"] == {"Weights": "2.0 MiB", "Gradients": "2.0 MiB"}
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_module_owns_its_weights():
     scripted = torch.jit.script(Net())

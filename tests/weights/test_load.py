@@ -58,6 +58,10 @@ def test_every_format_gives_the_saved_weights(name, born, tmp_path):
     save(saved.state_dict(), tmp_path / "My Weights")
     model = lazily(network) if born == "lazy" else network()
     weight = model[0].weight
+    if name == "legacy" and torch.__version__ >= "2.16":
+        with pytest.raises(ValueError, match=r"before torch 1\.6, which torch 2\.\d+.* no longer reads safely"):
+            memkit.lazy_load(model, tmp_path / "My Weights")
+        return
     assert memkit.lazy_load(model, str(tmp_path / "My Weights")) == ([], [])
     assert weight is model[0].weight and (memkit.is_lazy(weight) or not stays_lazy)
     assert_same_module(model, saved)

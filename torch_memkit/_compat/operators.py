@@ -45,6 +45,11 @@ def overloads(name: str) -> dict[str, Operator]:
     return found
 
 
+def is_out_of_host_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    return "DefaultCPUAllocator" in str(error)
+
+
 def cpu_attention(*arguments: Any, **options: Any) -> Any:
     """The result of fused attention, and its logsumexp."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*arguments, **options)

@@ -2,10 +2,10 @@
 
 import functools
 import importlib.util
-import warnings
 from types import ModuleType
 
 from torch_memkit._native import build
+from torch_memkit._warn import warn
 
 _ADVICE = "Fix that and run `torch-memkit build`."
 
@@ -23,7 +23,7 @@ def optional_extension() -> ModuleType | None:
     """The extension, or None and one warning, for calls that torch can serve by itself."""
     loaded = _load()
     if isinstance(loaded, str):
-        warnings.warn(f"torch-memkit is using torch's own allocator: {loaded}\n{_ADVICE}", stacklevel=2)
+        warn(f"torch-memkit is using torch's own allocator: {loaded}\n{_ADVICE}")
         return None
     return loaded
 
@@ -36,7 +36,10 @@ def loaded_extension() -> ModuleType | None:
 
 @functools.cache
 def _load() -> ModuleType | str:
-    """The extension, or why there is none. A failure is remembered so that no loop compiles again and again."""
+    """The extension, or why there is none. A failure is remembered so that no loop compiles again and again.
+
+    Threads may get here together. The build has its own lock, and Python initializes a library once.
+    """
     try:
         library = build.build()
     except build.BuildError as error:

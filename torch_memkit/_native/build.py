@@ -6,13 +6,16 @@ leaves the torch version out of its key.
 """
 
 import hashlib
+import importlib.machinery
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,12 +31,15 @@ SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent
 _FLAGS = (
     "-std=c++20",
     "-O2",
+    "-Wall",
+    "-Wextra",
     "-DNDEBUG",
     "-fPIC",
     "-pthread",
     "-fvisibility=hidden",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 )
+_TORCH = Path(torch.__file__).parent
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
 
 
@@ -43,12 +49,13 @@ class BuildError(RuntimeError):
 
 def library_path(sources: Path = SOURCES) -> Path:
     """Where the cache keeps the extension for these sources, this Python and this torch."""
-    # No compiler and no absolute path in the key: an image is built on one machine and run on another.
-    facts = (_FLAGS, _LIBRARIES, sysconfig.get_config_var("SOABI"), sysconfig.get_platform())
-    key = hashlib.sha256(repr((facts, str(torch.__version__), torch.version.git_version)).encode())
-    for file in sorted(path for path in sources.rglob("*") if path.suffix in (".cpp", ".h")):
-        key.update(file.relative_to(sources).as_posix().encode() + b"\0" + file.read_bytes())
-    return _cache_folder() / f"torch-{torch.__version__}-{key.hexdigest()[:16]}.so"
+    files = [path for path in sources.rglob("*") if path.suffix in (".cpp", ".h")]
+    return _cache_folder() / f"torch-{torch.__version__}-{_digest(sources, files)}.so"
+
+
+def compile_flags(sources: Path = SOURCES) -> list[str]:
+    """All that the compiler needs for one source file."""
+    return [*_FLAGS, f"-I{sources}", "-isystem", str(_TORCH / "include"), "-isystem", str(_python_headers())]
 
 
 def compiler() -> list[str]:
@@ -89,6 +96,28 @@ def build(sources: Path = SOURCES) -> Path:
     return library
 
 
+def _digest(sources: Path, files: Iterable[Path]) -> str:
+    """Of the files, this Python and this torch. An image may run elsewhere, so no compiler or absolute path counts."""
+    # The suffix names Python's ABI and the platform. `sysconfig` would too, but its first use is not thread-safe.
+    facts = (_FLAGS, _LIBRARIES, importlib.machinery.EXTENSION_SUFFIXES[0])
+    key = hashlib.sha256(repr((facts, str(torch.__version__), torch.version.git_version)).encode())
+    for file in sorted(files):
+        key.update(file.relative_to(sources).as_posix().encode() + b"\0" + file.read_bytes())
+    return key.hexdigest()[:16]
+
+
+def _with_headers(sources: Path, files: Iterable[Path]) -> set[Path]:
+    """The files, and all that they include from `sources`."""
+    found: set[Path] = set()
+    unread = list(files)
+    while unread:
+        file = unread.pop()
+        if file not in found and file.exists():
+            found.add(file)
+            unread += [sources / name for name in re.findall(r'^#include "(.+)"', file.read_text("utf-8"), re.M)]
+    return found
+
+
 def _cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.abspath(os.path.expanduser(os.environ.get(CACHE_VARIABLE) or f"{home}/torch-memkit")))
@@ -108,21 +137,28 @@ def _build_locked(sources: Path, library: Path) -> None:
 
 
 def _compile(sources: Path, scratch: Path) -> Path:
-    torch_root = Path(torch.__file__).parent
-    includes = [f"-I{sources}", "-isystem", str(torch_root / "include"), "-isystem", str(_python_headers())]
+    kept = _cache_folder() / "objects" / f"torch-{torch.__version__}-{_digest(sources, [])}"
+    kept.mkdir(parents=True, exist_ok=True)
 
     # Parsing torch's headers is most of the time, so the files of a folder are compiled as one unit.
-    def compile_folder(folder: Path) -> str:
-        unit = scratch / ("-".join(("unit", *folder.relative_to(sources).parts)) + ".cpp")
-        files = sorted(folder.glob("*.cpp"))
-        unit.write_text("".join(f'#include "{file.relative_to(sources).as_posix()}"\n' for file in files))
-        _run([*_FLAGS, *includes, "-c", unit.name], scratch)
-        return unit.with_suffix(".o").name
+    def compile_folder(folder: Path) -> Path:
+        name, files = "-".join(("unit", *folder.relative_to(sources).parts)), sorted(folder.glob("*.cpp"))
+        fresh, cached = scratch / f"{name}.o", kept / f"{name}.{_digest(sources, _with_headers(sources, files))}.o"
+        try:
+            shutil.copyfile(cached, fresh)
+        except FileNotFoundError:
+            unit = fresh.with_suffix(".cpp")
+            unit.write_text("".join(f'#include "{file.relative_to(sources).as_posix()}"\n' for file in files))
+            _run([*compile_flags(sources), "-c", unit.name], scratch)
+            for outdated in kept.glob(f"{name}.*.o"):
+                outdated.unlink(missing_ok=True)
+            shutil.copyfile(fresh, fresh.with_suffix(".kept")).replace(cached)
+        return fresh
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(compile_folder, sorted({file.parent for file in sources.rglob("*.cpp")})))
     # No rpath: torch has loaded its libraries by the time this one is, wherever it is installed.
-    _run(["-shared", "-pthread", *objects, f"-L{torch_root / 'lib'}", *_LIBRARIES, "-o", "library.so"], scratch)
+    _run(["-shared", "-pthread", *map(str, objects), f"-L{_TORCH / 'lib'}", *_LIBRARIES, "-o", "library.so"], scratch)
     return scratch / "library.so"
 
 
@@ -130,4 +166,5 @@ def _run(arguments: list[str], folder: Path) -> None:
     command = compiler()
     result = subprocess.run([*command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
-        raise BuildError(f"{shlex.join(command)} failed with status {result.returncode}:\n{result.stderr[-4000:]}")
+        failure = f"{shlex.join(command)} failed with status {result.returncode} for torch {torch.__version__}"
+        raise BuildError(f"{failure}:\n{result.stderr[-4000:]}")

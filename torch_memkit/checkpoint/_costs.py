@@ -21,8 +21,10 @@ Call = tuple[Sequence[Any], Sequence[torch.Tensor]]
 
 
 def count_flops(name: str, elements: int, describe: Callable[[], Call]) -> int:
-    """By torch's formulas, and two that it lacks. Any other operator counts one for each element that it handles."""
-    formula = _FORMULAS.get(name) or autograd.flop_formula(name)
+    """By torch's formulas, but for two kinds. Any other operator counts one for each element that it handles."""
+    # Torch has none for the CPU's attention, and up to 2.11 those for CUDA's assert that no heads are grouped.
+    is_attention = name.startswith("aten::_scaled_dot_product_")
+    formula = _attention if is_attention else _FORMULAS.get(name) or autograd.flop_formula(name)
     if formula is None:
         return elements
     arguments, results = describe()
@@ -41,7 +43,4 @@ def _recurrent(inputs: torch.Tensor, input_weight: torch.Tensor, weight: torch.T
     return 2 * inputs.shape[:-1].numel() * (input_weight.numel() + weight.numel())
 
 
-_FORMULAS: dict[str, Callable[..., int]] = {
-    "aten::_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "aten::mkldnn_rnn_layer": _recurrent,
-}
+_FORMULAS: dict[str, Callable[..., int]] = {"aten::mkldnn_rnn_layer": _recurrent}

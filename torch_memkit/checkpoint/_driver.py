@@ -7,7 +7,6 @@ ends, and makes up for what it lacks by running operators again.
 import collections
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,8 @@ import torch
 
 from torch_memkit import _native, _nested
 from torch_memkit._sizes import format_size
+from torch_memkit._warn import warn
+from torch_memkit.checkpoint._rehearsal import searches_for_algorithms
 from torch_memkit.checkpoint._workload import Course, Missing, Situation, Workload
 from torch_memkit.streams import to_device
 
@@ -49,6 +50,9 @@ class Driver:
         device = _device_of([*parameters, *tensors])
         if device.type == "meta":
             return call()
+        if native.is_capturing(device):  # Generators cannot be copied there, and a graph keeps its memory anyway.
+            warn("auto_checkpoint does nothing during CUDA graph capture.")
+            return call()
         _give_storage([*parameters, *model.buffers(), *tensors])
         self.learn()
         described, missing = _Inputs.of(model, tensors, device), _missing_gradients(parameters)
@@ -63,7 +67,8 @@ class Driver:
             if not recorded.has_ops():
                 return output
             signature = recorded.signature()
-            if signature in self._workloads:
+            is_new = signature not in self._workloads
+            if not is_new:
                 workload = self._workloads.pop(signature)[1]
             else:
                 indices = {id(parameter): index for index, parameter in enumerate(parameters)}
@@ -72,6 +77,7 @@ class Driver:
             if len(self._workloads) > MOST_WORKLOADS:
                 self._workloads.popitem(last=False)
             self.latest = self._set_out(recorded, workload, self._expect(workload, missing), trial)
+            self.latest.can_teach = not (is_new and searches_for_algorithms(device))
             recorded.on_backward(_Beginning(self.latest, self.budget, parameters))
         return output
 
@@ -87,10 +93,9 @@ class Driver:
             return
         if not outlook.workload.learn(situation, outlook.course, rows, self.budget) and peak > self.budget:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"auto_checkpoint measured a peak of {format_size(peak)}, over the budget of "
-                f"{format_size(self.budget)}. Work outside the model, such as the loss, leaves too little room.",
-                stacklevel=5,
+                f"{format_size(self.budget)}. Work outside the model, such as the loss, leaves too little room."
             )
 
     def _expect(self, workload: Workload, missing: Missing) -> Situation:
@@ -130,7 +135,7 @@ class _Beginning:
         outlook.held = held
         workload.note_held(held)
         # A gradient that was dropped since the forward pass began comes back without raising the peak.
-        outlook.can_teach = is_first and not keeps_graph and _missing_gradients(self._parameters) == situation.missing
+        outlook.can_teach &= is_first and not keeps_graph and _missing_gradients(self._parameters) == situation.missing
         if not held <= situation.held:
             situation = situation._replace(held=held)
             found = workload.course(situation, self._budget)

@@ -4,16 +4,16 @@ import collections
 import functools
 import inspect
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from torch_memkit import _native
+from torch_memkit import _native, _supported
 from torch_memkit._compat import autograd
 from torch_memkit._sizes import Size, format_size, parse_size
+from torch_memkit._warn import warn
 from torch_memkit.checkpoint._driver import Driver
 from torch_memkit.checkpoint._schedules import all_nodes
 from torch_memkit.checkpoint._trial import sharing_tensors, state_restored
@@ -40,7 +40,7 @@ def auto_checkpoint(
         raise TypeError(f"kwargs must be a mapping of inputs, not {type(kwargs).__name__}.")
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module
-    _native.extension()
+    _supported.require("auto_checkpoint")
     forward = _Forward(model, Driver(parse_size(budget), offload))
     previous = vars(model).get("forward")
     vars(model)["forward"] = forward
@@ -159,7 +159,7 @@ class _Forward:
         if _native.extension().Pass.is_recording() or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return call()
         if not autograd.saved_tensor_hooks_are_free():
-            warnings.warn("auto_checkpoint does nothing under other saved-tensor hooks or torch.func.", stacklevel=2)
+            warn("auto_checkpoint does nothing under other saved-tensor hooks or torch.func.")
             return call()
         return self.driver.run(model, call, (args, kwargs), self._trial)
 

@@ -74,6 +74,11 @@ def rehearse(
         return _Rehearsal(recording, Walk(recording, outputs), device).run(parameters)
 
 
+def searches_for_algorithms(device: torch.device) -> bool:
+    """Whether a thread's first convolution of each shape tries several, with far more memory than it takes later."""
+    return device.type == "cuda" and torch.backends.cudnn.enabled and torch.backends.cudnn.benchmark
+
+
 class _Rehearsal:
     def __init__(self, recording: Recording, walk: Walk, device: torch.device) -> None:
         self._recording, self._walk, self._device = recording, walk, device
@@ -185,9 +190,11 @@ class _Rehearsal:
         with contextlib.ExitStack() as stack:
             stack.callback(native.rehearse, [], None)
             stand_ins = native.rehearse(graded.tickets, max(blanks, key=len, default=None))
-            native.take_peak()
-            before = native.current()
             try:
+                if "Convolution" in graded.node.name() and searches_for_algorithms(self._device):
+                    graded.node(*tensors)
+                native.take_peak()
+                before = native.current()
                 results = graded.node(*tensors)
             except RuntimeError:  # Zeros are not valid for every derivative.
                 return None

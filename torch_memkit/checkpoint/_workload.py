@@ -82,7 +82,6 @@ class Workload:
         )
         self._lent = [value.used_in_forward for value in recording.values]
         self._measured: dict[Missing, tuple[int, ...]] = {}
-        self._exact = device.type == "cpu"
         self.planner = functools.lru_cache(4)(
             functools.partial(_planner, self.graph, self._backward, self._unexplained)
         )
@@ -152,9 +151,9 @@ class Workload:
             excess = max(own_excess, since_the_last - max(expected[start:first_op], default=since_the_last), 0)
             for place in (place for place in range(start, first_op) if schedule[place] < 0):
                 index = ~schedule[place]
-                # One reading covers several nodes, and so only bounds each. On an accelerator, all readings are bounds.
+                # One reading covers several nodes, and so only bounds each.
                 bound = min(max(since_the_last - expected[place], excess), guesses[index])
-                measured = max(excess, bound) if self._exact else bound
+                measured = max(excess, bound)
                 unknown[index] = max(measured, before[index]) if before else measured
             start, own_excess = node, own_peak - max(expected[first_op:node], default=own_peak)
         if self.course(self.situation(missing)._replace(unknown=tuple(unknown)), budget) is None:

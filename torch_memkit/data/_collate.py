@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_memkit import _compat
+from torch_memkit._compat import loader as compat
 from torch_memkit.pinned import _role
 
 _HOST = torch.device("cpu")
@@ -20,17 +20,17 @@ def collate(batch: Sequence[Any]) -> Any:
     if _role.pool() is None and not _role.can_pin():
         return collate_unpinned(batch)
     # Users register their own types in torch's table, at any time.
-    return _collate(batch, _pinning_table(tuple(_compat.default_collate_fn_map.items())))
+    return _collate(batch, _pinning_table(tuple(compat.default_collate_fn_map.items())))
 
 
 def collate_unpinned(batch: Sequence[Any]) -> Any:
     """`default_collate`, with errors that name the field."""
-    return _collate(batch, _compat.default_collate_fn_map)
+    return _collate(batch, compat.default_collate_fn_map)
 
 
 def _collate(batch: Any, table: Any) -> Any:
     try:
-        return _compat.collate_with(batch, collate_fn_map=table)
+        return compat.collate_with(batch, collate_fn_map=table)
     except RuntimeError as error:
         if mismatch := _find_mismatch(batch, "sample"):
             raise RuntimeError(f"{error}. {mismatch}") from None
@@ -41,11 +41,11 @@ def _collate(batch: Any, table: Any) -> Any:
 def _pinning_table(entries: tuple[tuple[Any, Callable[..., Any]], ...]) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {}
     for kind, plain in entries:
-        if plain is _compat.collate_tensor_fn:
+        if plain is compat.collate_tensor_fn:
             table[kind] = _stack_pinned
-        elif plain in _compat.number_collators:
-            table[kind] = functools.partial(_numbers_pinned, _compat.number_collators[plain])
-        elif plain in _compat.collators_that_make_no_tensor:
+        elif plain in compat.number_collators:
+            table[kind] = functools.partial(_numbers_pinned, compat.number_collators[plain])
+        elif plain in compat.collators_that_make_no_tensor:
             table[kind] = plain
         else:
             table[kind] = functools.partial(_collate_then_pin, plain)
@@ -55,7 +55,7 @@ def _pinning_table(entries: tuple[tuple[Any, Callable[..., Any]], ...]) -> dict[
 def _stack_pinned(samples: Sequence[Any], **context: Any) -> Any:
     native = _role.pool()
     stacked = native.stack_pinned(samples) if native else None
-    return _collate_then_pin(_compat.collate_tensor_fn, samples, **context) if stacked is None else stacked
+    return _collate_then_pin(compat.collate_tensor_fn, samples, **context) if stacked is None else stacked
 
 
 def _numbers_pinned(dtype: torch.dtype | None, samples: Sequence[Any], **context: Any) -> Any:
@@ -66,7 +66,7 @@ def _collate_then_pin(plain: Callable[..., Any], samples: Sequence[Any], **conte
     collated = plain(samples, **context)
     if isinstance(collated, torch.Tensor) and not collated.is_cpu:
         return collated
-    return _role.call_in_role(_compat.pin_batch, (collated,), {})
+    return _role.call_in_role(compat.pin_batch, (collated,), {})
 
 
 def _find_mismatch(samples: Sequence[Any], field: str) -> str | None:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from torch_memkit import _compat, _native, _nested
+from torch_memkit import _native, _nested
+from torch_memkit._compat import loader as compat
 
 # A tensor is sent with its gaps, so that it keeps its strides. One that is mostly gaps goes torch's way.
 _LARGEST_GAPS = 1 << 16
@@ -42,19 +43,19 @@ class Packer:
 
     def _collate(self, samples: Any) -> Any:
         """Through torch's table, so that a user's function that calls `default_collate` stacks into the arena too."""
-        table = _compat.default_collate_fn_map
-        if table.get(torch.Tensor) is not _compat.collate_tensor_fn:
+        table = compat.default_collate_fn_map
+        if table.get(torch.Tensor) is not compat.collate_tensor_fn:
             return self._collate_fn(samples)
         table[torch.Tensor] = self._stack
         try:
             return self._collate_fn(samples)
         finally:
-            table[torch.Tensor] = _compat.collate_tensor_fn
+            table[torch.Tensor] = compat.collate_tensor_fn
 
     def _stack(self, samples: Sequence[torch.Tensor], **context: Any) -> Any:
         first = samples[0]
         if not (type(first) is torch.Tensor and first.is_cpu and _nested.is_plain(first)):
-            return _compat.collate_tensor_fn(samples, **context)
+            return compat.collate_tensor_fn(samples, **context)
         return torch.stack(samples, out=self._writer.empty((len(samples), *first.shape), first.dtype))  # type: ignore[arg-type]
 
 

@@ -14,8 +14,9 @@ from typing import Any, cast
 import torch
 
 from torch_memkit import _nested
+from torch_memkit._device import Device, accelerator_device, current_stream
 from torch_memkit.streams._lifetimes import record_stream
-from torch_memkit.streams._roles import Device, accelerator_device, current_stream, role_stream
+from torch_memkit.streams._roles import role_stream
 from torch_memkit.streams._transfer import can_upload, move_itself, start_upload
 
 

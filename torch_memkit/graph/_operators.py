@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_memkit import _operators as table
 from torch_memkit._compat import graphs as compat
 
 _BUILT_IN = {"aten", "prim", "prims"}
 _COLLECTIVE = {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"}
-# Their result shares memory with their input, or does at times, and the schema is silent.
-_HIDDEN_VIEWS = {"_unsafe_view", "dequantize", "lift", "set", "set_", "unsafe_split", "unsafe_split_with_sizes"}
-# The batch norm kernels update these without declaring it.
-_STATISTICS = {"running_mean", "running_var"}
 
 
 class Traits(NamedTuple):
@@ -44,12 +41,12 @@ def traits(operator: compat.OpOverload) -> Traits:
     return Traits(
         names=names,
         written=written,
-        statistics=() if "backward" in name else tuple(_STATISTICS.intersection(names)),
+        statistics=tuple(argument for argument in names if table.is_hidden_state(schema.name, argument)),
         random=torch.Tag.nondeterministic_seeded in operator.tags or "generator" in names,
         foreign=foreign,
         collective=operator.namespace in _COLLECTIVE,
-        may_alias=(foreign and bool(schema.returns)) or name in _HIDDEN_VIEWS,
-        copies=name in ("clone", "_to_copy"),
+        may_alias=(foreign and bool(schema.returns)) or table.is_listed("returns_alias", schema.name),
+        copies=table.is_listed("allocates_and_copies", schema.name),
         prints=silent and name == "_print",
         # torch.export checks metadata before each cast. That fails as any operator does on the wrong input.
         checks=silent and name not in ("_print", "_assert_tensor_metadata"),
@@ -58,7 +55,7 @@ def traits(operator: compat.OpOverload) -> Traits:
 
 def written_values(facts: Traits, arguments: dict[str, Any]) -> Iterator[Any]:
     yield from (arguments.get(name) for name in facts.written)
-    if arguments.get("training", True) is not False:
+    if table.is_training(arguments):
         yield from (arguments.get(name) for name in facts.statistics)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torch_memkit import _supported
 from torch_memkit.graph._analysis import analyse
 from torch_memkit.graph._module import Fallback, Roots, copy_graph, scheduled_module, traced_graph
 from torch_memkit.graph._plan import best_order
@@ -32,6 +33,7 @@ def schedule(graph_module: "GraphModule | torch.export.ExportedProgram", *exampl
 
 
 def reorder(module: GraphModule, example_inputs: Sequence[Any], *, strict: bool) -> GraphModule:
+    _supported.require("schedule", extension=False)
     graph = traced_graph(module)
     try:
         graph.lint()

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch_memkit import _native, _nested
+from torch_memkit import _native, _nested, _supported
 
 
 @contextlib.contextmanager
@@ -13,6 +13,7 @@ def lazy_alloc() -> Iterator[None]:
 
     The context is local to its thread, and nests.
     """
+    _supported.require("lazy_alloc")
     native = _native.extension()
     outer = native.exchange_lazy(True)
     try:

@@ -29,8 +29,7 @@ def materialize(obj: T, *, device: torch.device | str | int | None = None, dtype
         mover = _Mover(target, advance)
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor):
-                if (moved := mover.move(leaf, dtype)) is not leaf:
-                    torch.utils.swap_tensors(leaf, moved.requires_grad_(leaf.requires_grad))
+                mover.move_in_place(leaf, dtype)
             elif target is not None or dtype is not None:
                 _compat.apply_to_module(leaf, lambda t: mover.move(t, dtype if _follows_module_dtype(t) else None))
         mover.give_storage(leaves)
@@ -69,6 +68,15 @@ class _Mover:
             return moved
         tensor.data = moved
         return tensor
+
+    def move_in_place(self, tensor: torch.Tensor, dtype: torch.dtype | None) -> None:
+        """Its gradient follows, as in `Module.to`."""
+        gradient = tensor.grad if tensor.is_leaf else None
+        if (moved := self.move(tensor, dtype)) is not tensor:
+            torch.utils.swap_tensors(tensor, moved.requires_grad_(tensor.requires_grad))
+        if gradient is not None:
+            self.move_in_place(gradient, dtype)
+            tensor.grad = gradient
 
     def give_storage(self, obj: object) -> None:
         for tensor in _nested.dense_tensors(obj):

@@ -1,9 +1,9 @@
 """Managing the pool."""
 
-import warnings
-
 from torch_memkit import _native
+from torch_memkit._device import accelerator
 from torch_memkit._sizes import Size, parse_size
+from torch_memkit._warn import warn
 from torch_memkit.pinned import _role
 
 
@@ -30,7 +30,7 @@ def stats() -> dict[str, int]:
 
 def empty_cache() -> None:
     """Unlock and give back the memory that no tensor or unfinished copy uses. This may wait for the device."""
-    if _role.accelerator() is not None and (native := _native.loaded_extension()):
+    if accelerator() is not None and (native := _native.loaded_extension()):
         native.empty_pool_cache()
         native.unlock_dropped()
 
@@ -46,4 +46,4 @@ def reserve(size: Size) -> None:
     """Lock `size` of free memory now, in one piece, so that later allocations need not call the driver."""
     count = parse_size(size)
     if _role.has_pool() and not _native.extension().reserve_in_pool(count):
-        warnings.warn(f"the driver refused to lock {count} bytes, so nothing was reserved.", stacklevel=2)
+        warn(f"the driver refused to lock {count} bytes, so nothing was reserved.")

@@ -3,23 +3,15 @@
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch.utils.data import get_worker_info
 
-from torch_memkit import _compat, _native
-
-
-@functools.cache
-def accelerator() -> torch.device | None:
-    """The accelerator that this process may use. A DataLoader worker must never start one."""
-    if get_worker_info() is not None or _compat.cuda_was_lost_in_fork() or not torch.accelerator.is_available():
-        return None
-    return torch.accelerator.current_accelerator()
+from torch_memkit import _native, _supported
+from torch_memkit._device import accelerator, is_nvidia
+from torch_memkit._warn import warn
 
 
 def can_pin() -> bool:
@@ -33,7 +25,7 @@ def can_pin() -> bool:
 
 def has_pool() -> bool:
     """Whether the accelerator is one that the pool can lock memory for. Warns as `can_pin` does."""
-    return can_pin() and accelerator() == torch.device("cuda")
+    return can_pin() and is_nvidia()
 
 
 @functools.cache
@@ -51,6 +43,8 @@ def call_in_role(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
 @contextlib.contextmanager
 def pinned_role(enabled: bool) -> Iterator[None]:
     """Choose whether this thread's factory functions take CPU memory from the pool."""
+    if enabled:
+        _supported.require("lazy_alloc")  # Factories are caught by the same kernel.
     native = _native.extension() if enabled else _native.loaded_extension()
     outer = native is not None and native.exchange_pinned(enabled)
     try:
@@ -62,8 +56,7 @@ def pinned_role(enabled: bool) -> Iterator[None]:
 
 @functools.cache
 def _warn_no_accelerator() -> None:
-    warnings.warn("torch-memkit found no accelerator, so pinning returns ordinary memory.", stacklevel=4)
+    warn("torch-memkit found no accelerator, so pinning returns ordinary memory.")
 
 
-os.register_at_fork(after_in_child=accelerator.cache_clear)
 os.register_at_fork(after_in_child=pool.cache_clear)

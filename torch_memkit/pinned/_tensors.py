@@ -4,7 +4,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_memkit import _compat, _native, _nested
+from torch_memkit import _compat, _native, _nested, _supported
+from torch_memkit._device import accelerator
 from torch_memkit.pinned import _role
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ def pin_(obj: T) -> T:
         _require_host(tensor, "pin_")
     if not _role.can_pin():
         return obj
+    _supported.require("pinning")
     native = _native.extension()
     native.unlock_dropped()  # Or else a dropped alias of this memory would make it look pinned.
     locked: list[torch.Tensor] = []
@@ -65,7 +67,7 @@ def pin_(obj: T) -> T:
 
 def unpin_(obj: T) -> T:
     """Undo `pin_`, which waits for the device. Tensors that were not locked in place stay as they are."""
-    if _role.accelerator() is not None and (native := _native.loaded_extension()):
+    if accelerator() is not None and (native := _native.loaded_extension()):
         for tensor in _nested.dense_tensors(obj):
             if tensor.is_cpu and not native.is_lazy(tensor):
                 native.unlock_in_place(tensor)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_memkit import _native, _nested
+from torch_memkit import _native, _nested, _supported
+from torch_memkit._device import accelerator
 from torch_memkit._sizes import Size, parse_size
 from torch_memkit.pinned import _role
 
@@ -20,7 +21,7 @@ def record_stream(obj: Any, stream: torch.Stream | None = None) -> None:
     """
     if stream is not None and not isinstance(stream, torch.Stream):
         raise TypeError(f"stream must be a torch.Stream, not {stream!r}.")
-    if _role.accelerator() is None:
+    if accelerator() is None:
         return
     record = _native.extension().record_stream
     if type(obj) is torch.Tensor and obj.layout is torch.strided:
@@ -53,7 +54,7 @@ def stream_safe(max_pending: Size | None = None) -> Iterator[None]:
     memory waits for them and reuses it; the host never waits.
     """
     bound = None if max_pending is None else parse_size(max_pending)
-    if _role.accelerator() is None:
+    if accelerator() is None:
         yield
         return
     with contextlib.closing(_extension_with_segments().StreamSafe(bound)):
@@ -82,6 +83,7 @@ def free(obj: Any) -> None:
 
 @functools.cache
 def _extension_with_segments() -> ModuleType:
+    _supported.require("streams")
     native = _native.extension()
     # Only torch's own caching allocator has segments. With another, `record_stream` does all the work.
     if _role.has_pool() and torch.cuda.get_allocator_backend() == "native":

@@ -8,10 +8,10 @@ from typing import Literal, get_args
 
 import torch
 
+from torch_memkit._device import Device, accelerator_device, current_stream
 from torch_memkit.pinned import _role
 
 Role = Literal["compute", "h2d", "d2h", "pinned"]
-Device = torch.device | str | int
 
 _creating = threading.Lock()
 
@@ -38,23 +38,6 @@ def stream_role(role: Role, device: Device | None = None) -> Iterator[torch.Stre
 def pinned_alloc() -> contextlib.AbstractContextManager[torch.Stream | None]:
     """`stream_role("pinned")`: CPU tensors from factory functions inside are born pinned."""
     return stream_role("pinned")
-
-
-def accelerator_device(device: Device | None) -> torch.device | None:
-    """`device` with its index, or None if it is not on an accelerator that this process can use."""
-    accelerator = _role.accelerator()
-    if accelerator is None:
-        return None
-    place = accelerator if device is None else torch.device(device)
-    if place.type != accelerator.type:
-        return None
-    return torch.device(place.type, torch.accelerator.current_device_index() if place.index is None else place.index)
-
-
-def current_stream(device: torch.device) -> torch.Stream:
-    """As the backend's own class, which is what users compare it with."""
-    stream: torch.Stream = torch.get_device_module(device).current_stream(device)
-    return stream
 
 
 def role_stream(role: Role, device: torch.device) -> torch.Stream:

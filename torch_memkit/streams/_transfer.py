@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import torch
 
 from torch_memkit import _nested
+from torch_memkit._device import Device, accelerator_device, current_stream
 from torch_memkit.pinned import _role
 from torch_memkit.streams._lifetimes import record_stream
-from torch_memkit.streams._roles import Device, accelerator_device, current_stream, role_stream, use_stream
+from torch_memkit.streams._roles import role_stream, use_stream
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ def to_device(obj: T, device: Device, *, non_blocking: bool = False) -> T:
             if tensor.is_pinned():
                 unfinished.add(role_stream("h2d", target))
             return _upload(tensor, target)
-        if target.type == "cpu" and _nested.is_plain(tensor) and accelerator_device(tensor.device) is not None:
+        if target.type == "cpu" and _is_bare(tensor) and accelerator_device(tensor.device) is not None:
             unfinished.add(role_stream("d2h", tensor.device))
             return _download(tensor)
         return tensor.to(target)
@@ -40,7 +41,19 @@ def to_device(obj: T, device: Device, *, non_blocking: bool = False) -> T:
 
 
 def can_upload(tensor: torch.Tensor, device: torch.device) -> bool:
-    return tensor.is_cpu and _nested.is_plain(tensor) and accelerator_device(device) is not None
+    return tensor.is_cpu and _is_bare(tensor) and accelerator_device(device) is not None
+
+
+def _is_bare(tensor: torch.Tensor) -> bool:
+    """A subclass may carry attributes, which only its own `to` knows how to keep."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and _nested.is_plain(tensor)
+
+
+def _is_one_block(tensor: torch.Tensor) -> bool:
+    """Whether its bytes can be copied as they lie. `empty_like` keeps the strides of just those that have no gaps."""
+    if tensor.is_conj() or tensor.is_neg():
+        return False
+    return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
 def move_itself(device: torch.device, item: Any) -> Any:
@@ -52,7 +65,11 @@ def move_itself(device: torch.device, item: Any) -> Any:
 
 def start_upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Queue the copy on the h2d stream, which owns the result. Nothing waits for it yet."""
-    if not tensor.is_pinned():
+    pinned = tensor.is_pinned()
+    if not (pinned and _is_one_block(tensor)):
+        if pinned:  # The host gathers it now, so a download into it must have ended.
+            current_stream(device).synchronize()
+            role_stream("d2h", device).synchronize()
         # With the strides that the result will have, so that a slice does not pin its gaps.
         tensor = _pinned_like(tensor).copy_(tensor)
     with use_stream(role_stream("h2d", device)):

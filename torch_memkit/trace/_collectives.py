@@ -48,8 +48,8 @@ _STARTS: dict[str, tuple[int, _Start]] = {
     "alltoall_base_": (4, lambda out, t, a, b, **o: dist.all_to_all_single(out, t, a or None, b or None, **o)),
     "barrier": (0, lambda **o: dist.barrier(**o)),
     "monitored_barrier_": (0, lambda **o: dist.barrier(**o)),
-    "send": (3, lambda t, peer, tag, group, **_: dist.isend(t[0], group=group, tag=tag, group_dst=peer)),
-    "recv_": (3, lambda t, peer, tag, group, **_: dist.irecv(t[0], group=group, tag=tag, group_src=peer)),
+    "send": (3, lambda t, peer, tag, group, **_: dist.P2POp(dist.isend, t[0], group=group, tag=tag, group_peer=peer)),
+    "recv_": (3, lambda t, peer, tag, group, **_: dist.P2POp(dist.irecv, t[0], group=group, tag=tag, group_peer=peer)),
 }
 _BETWEEN_TWO = ("c10d::send", "c10d::recv_")
 
@@ -59,6 +59,7 @@ class Collectives:
         self.groups: dict[Ranks, Any] = {}
         self.bound: list[tuple[Call, Ranks]] = []  # With the ranks of its group, or none for all.
         self._pending: dict[Storage | None, list[Any]] = {}
+        self._messages: list[tuple[Call, Any]] = []  # Sends and receives that have not been started.
         # Before the c10d operators, only the backend left a record.
         modern = any(node.name.startswith("c10d::") for node in nodes)
         self._prefixes = ("c10d::",) if modern else ("nccl:", "gloo:")
@@ -87,6 +88,22 @@ class Collectives:
 
     def _start(self, call: Call, start: _Start, ranks: Ranks, **arguments: Any) -> None:
         works = start(*arguments.values(), group=self.groups.get(ranks), async_op=True)
+        if isinstance(works, dist.P2POp):
+            self._messages.append((call, works))
+        else:
+            self._note(call, works)
+
+    def _start_messages(self) -> None:
+        """A run of them starts as one batch. NCCL runs them in order otherwise, and two ranks that both send hang."""
+        messages, self._messages = self._messages, []
+        for group in dict.fromkeys(message.group for _, message in messages):
+            batch = [(call, message) for call, message in messages if message.group is group]
+            works = dist.batch_isend_irecv([message for _, message in batch])
+            # NCCL gives one work for the batch, and gloo one for each message, which can be waited for only once.
+            for index, (call, _) in enumerate(batch):
+                self._note(call, works[index] if len(works) == len(batch) else works)
+
+    def _note(self, call: Call, works: Any) -> None:
         # A work holds its tensors, so those that are done must not wait for the end of the iteration.
         for storage in [storage for storage, old in self._pending.items() if all(w.is_completed() for w in old)]:
             self._wait(storage)
@@ -97,11 +114,13 @@ class Collectives:
 
     def wait_for(self, call: Call, storages: list[Storage]) -> None:
         # Waiting before a send could leave two ranks waiting for each other's.
-        if self._pending and not call.is_view and call.node.name not in _BETWEEN_TWO:
+        if (self._pending or self._messages) and not call.is_view and call.node.name not in _BETWEEN_TWO:
+            self._start_messages()
             for storage in storages:
                 self._wait(storage)
 
     def finish(self) -> None:
+        self._start_messages()
         for storage in list(self._pending):
             self._wait(storage)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_memkit._operators import is_listed
 from torch_memkit.trace._calls import Call
 from torch_memkit.trace._indices import Repair
 from torch_memkit.trace._values import Storage, View, views_in
@@ -14,7 +15,6 @@ from torch_memkit.trace._values import Storage, View, views_in
 # Drawing costs ten times as much as copying. Twice a prime, so that the rows of a matrix differ and masks alternate.
 _DRAWN = 2 * 4099
 _MULTIPLIES = re.compile(r"mm$|mv$|matmul|linear|conv|einsum|embedding|lstm|gru|rnn|attention|_layer_fwd")
-_OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential", "_foreach_zero"}
 
 
 class Range(NamedTuple):
@@ -73,7 +73,7 @@ def read_before_written(calls: Sequence[Call]) -> set[Storage]:
     for call in calls:
         if not (call.is_view and all(view.storage in blank for view in views_in(call.node.outputs))):
             for parameter in call.parameters:
-                overwrites = parameter.is_out or (parameter.written and call.name in _OVERWRITES)
+                overwrites = parameter.is_out or (parameter.written and is_listed("overwrites", call.node.name))
                 for view in views_in(call.arguments.get(parameter.name)):
                     if view.storage is not None and view.storage in blank:
                         blank.remove(view.storage)
@@ -81,7 +81,7 @@ def read_before_written(calls: Sequence[Call]) -> set[Storage]:
                             found.add(view.storage)
         if call.function is not None and not call.parameters:  # A collective.
             found.update(view.storage for view in call.views() if view.storage is not None and view.storage in blank)
-        if "empty" in call.name or call.name in ("resize", "resize_as"):
+        if is_listed("leaves_uninitialized", call.node.name) or call.name in ("resize", "resize_as"):
             blank.update(
                 view.storage
                 for view in views_in(call.node.outputs)

@@ -52,9 +52,7 @@ def free_bytes(device: torch.device) -> int:
 
 def watch_peak(device: torch.device) -> Callable[[], int]:
     """A function that gives the peak since this call."""
-    if device == CPU:
-        take_peak: Callable[[], int] = _native.extension().Meter(device).take_peak
-        return take_peak
-    torch.accelerator.reset_peak_memory_stats(device)
-    start = torch.accelerator.memory_allocated(device)
-    return lambda: torch.accelerator.max_memory_allocated(device) - start
+    if device != CPU:
+        torch.get_device_module(device).init()
+    take_peak: Callable[[], int] = _native.extension().Meter(device).take_peak
+    return take_peak

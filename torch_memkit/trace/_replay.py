@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from torch_memkit import _supported
 from torch_memkit.trace import _devices, _memory, _ranks
 from torch_memkit.trace._clock import Progress
 from torch_memkit.trace._collectives import Collectives
@@ -32,6 +33,7 @@ def replay(
     """
     if isinstance(iterations, bool) or not isinstance(iterations, int) or iterations < 1:
         raise ValueError(f"iterations must be a whole number from 1 up, not {iterations!r}.")
+    _supported.require("replay", extension=False)
     requested = None if device is None else _devices.choose(device)
     rank = _ranks.rank()
     path = Path(trace)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_memkit._compat.operators import is_out_of_host_memory
 from torch_memkit.trace import _saved, _supervisor
 from torch_memkit.trace._calls import Call
 from torch_memkit.trace._clock import Clock, Progress
@@ -129,6 +130,6 @@ def _item(values: Any, place: int | None) -> Any:
 
 def _fatal(error: Exception, where: str) -> Exception | None:
     """The error to raise if the replay cannot go on."""
-    if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+    if isinstance(error, torch.OutOfMemoryError) or is_out_of_host_memory(error):
         return torch.OutOfMemoryError(f"out of memory {where}: {error}")
     return RuntimeError(f"the device failed {where}: {error}") if isinstance(error, torch.AcceleratorError) else None

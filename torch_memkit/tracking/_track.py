@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_memkit import _native
+from torch_memkit import _native, _supported
 from torch_memkit._compat import hooks
 from torch_memkit._sizes import format_size
 from torch_memkit.tracking import _page, _summary
@@ -22,6 +22,7 @@ def track() -> Iterator["MemoryRecord"]:
 
     The record can be read during the block and after it, also when it ends with an exception.
     """
+    _supported.require("track")
     recording = _Recording()
     with recording.running():
         yield MemoryRecord(recording)

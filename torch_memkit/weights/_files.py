@@ -1,5 +1,6 @@
 """Reading one checkpoint file's table of contents, as lazy tensors that stand for its weights."""
 
+import io
 import json
 import math
 import os
@@ -16,6 +17,9 @@ import torch
 from torch_memkit import _compat, _native, _nested
 
 LARGEST_JSON = 100_000_000  # The safetensors format's own limit. A model with a million tensors stays below it.
+
+# How a file starts that is not an archive: with a magic number, pickled.
+_BEFORE_ZIP = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -161,6 +165,11 @@ def _load(file: IO[bytes], device: str) -> dict[str, torch.Tensor]:
     try:
         stored = torch.load(file, map_location=device, weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:
+        if os.pread(file.fileno(), len(_BEFORE_ZIP), 0) == _BEFORE_ZIP and not _reads_files_from_before_zip():
+            raise ValueError(
+                f"it has the format from before torch 1.6, which torch {torch.__version__} no longer reads safely. "
+                "Load it with an older torch, and save it again."
+            ) from error
         raise ValueError("it holds more than weights, or is damaged. Save a model's state_dict().") from error
     except Exception as error:
         raise ValueError(f"it is cut short or damaged ({type(error).__name__}: {error}).") from error
@@ -170,3 +179,13 @@ def _load(file: IO[bytes], device: str) -> dict[str, torch.Tensor]:
         if not (isinstance(name, str) and isinstance(value, torch.Tensor)):
             raise ValueError(f"its entry {name!r} is a {type(value).__name__}, not a tensor. Save a flat state dict.")
     return dict(stored)
+
+
+def _reads_files_from_before_zip() -> bool:
+    empty = io.BytesIO()
+    torch.save({}, empty, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(io.BytesIO(empty.getvalue()), weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from torch_memkit import _native, _nested
+from torch_memkit import _native, _nested, _supported
 from torch_memkit.lazy import lazy_alloc, materialize
 from torch_memkit.weights._folders import read_checkpoint
 from torch_memkit.weights._names import KeyMap, LoadResult, match_names
@@ -29,6 +29,7 @@ def lazy_load(
         raise TypeError(f"lazy_load takes a module, not {type(module).__name__}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating torch.dtype, not {dtype!r}.")
+    _supported.require("weights")
     path = Path(path).expanduser()
     stored, targets = read_checkpoint(path), module.state_dict(keep_vars=True)
     names, result = match_names(module, targets, stored, key_map)

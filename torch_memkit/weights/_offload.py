@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_memkit import _native, _nested
+from torch_memkit import _native, _nested, _supported
+from torch_memkit._device import Device, accelerator_device
 from torch_memkit._sizes import Size, format_minimum, parse_size
 from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
-from torch_memkit.streams._roles import Device, accelerator_device, role_stream
+from torch_memkit.streams._roles import role_stream
 from torch_memkit.weights._rebind import can_rebind, rebind
 
 # These hand all their weights, and their children's, to one operator.
@@ -46,6 +47,7 @@ def offload_weights(
         raise TypeError(f"offload_weights takes a module, not {type(module).__name__}.")
     if isinstance(prefetch, bool) or not isinstance(prefetch, int) or prefetch < 0:
         raise ValueError(f"prefetch must be a count of weights, 0 or more, not {prefetch!r}.")
+    _supported.require("weights")
     limit, native = parse_size(budget), _native.extension()
     weights = _check_weights(module)
     target = _target(weights, device)

@@ -4,6 +4,8 @@
 #include "core/chain.h"
 #include "torch/bindings/module.h"
 #include "torch/checkpoint/pass.h"
+#include "torch/current_stream.h"
+#include "torch/pinned/driver.h"
 
 // Its header takes longer to compile than this whole folder.
 namespace torch::jit {
@@ -43,7 +45,7 @@ py::tuple describe_op(const Op& op) {
   for (const auto& operand : op.call.operands) operands.emplace_back(operand.value, operand.result);
   int64_t made = 0;
   for (const auto& geometry : op.result_shapes) made += geometry.numel();
-  return py::make_tuple(op.call.op.operator_name().name, operands, op.results, op.repeatable, bool(op.call.generator),
+  return py::make_tuple(op.call.op.operator_name().name, operands, op.results, op.repeatable, bool(op.call.random),
                         op.call.settings.autocast, op.foreign_hooks, op.opaque, op.after_emptying, op.node,
                         op.structure, op.shapes, op.elements, made, op.workspace, op.unexplained);
 }
@@ -73,7 +75,7 @@ void bind_pass(py::module_& module) {
       .def_readonly("rows", &Readings::rows);
   py::class_<Pass, std::shared_ptr<Pass>>(module, "Pass", py::module_local())
       .def(py::init<c10::Device, int64_t, std::vector<std::shared_ptr<Guide>>, bool>())
-      .def_static("is_recording", &Recorder::is_recording)
+      .def_static("is_recording", &ops::InterceptGuard::active)
       .def("pack",
            [](std::shared_ptr<Pass> pass, const at::Tensor& tensor) { return std::make_unique<Saved>(pass, tensor); })
       .def("set_movers",
@@ -124,6 +126,11 @@ void bind_pass(py::module_& module) {
 
 void bind_checkpoint(py::module_& module) {
   bind_chain(module);
+  module.def("install_tape_kernels", &ops::install_interceptor_kernels);
+  module.def("is_capturing", [](c10::Device device) { return pinned::is_capturing(current_stream(device)); });
+  module.def("is_listed", [](const std::string& fact, std::string name, std::string overload) {
+    return ops::listed(fact, {std::move(name), std::move(overload)}) != ops::Listed::kNo;
+  });
   py::class_<Guide, std::shared_ptr<Guide>>(module, "Guide", py::module_local())
       .def(py::init([](std::vector<size_t> structure, std::vector<size_t> elements, const std::vector<int>& fates) {
         Guide guide{std::move(structure), std::move(elements)};

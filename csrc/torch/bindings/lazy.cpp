@@ -6,6 +6,7 @@
 namespace memkit {
 
 void bind_lazy(py::module_& module) {
+  module.def("install_lazy_kernels", &install_kernels);
   module.def("exchange_lazy", [](bool enabled) {
     install_kernels();
     bool outer = exchange_modes({enabled, current_modes.host_allocator}).lazy;

@@ -14,9 +14,8 @@ void bind_weights(py::module_& module) {
              });
   module.def("can_be_lazy", [](const at::Tensor& tensor) { return lazy::can_be_lazy(tensor); });
   module.def("guarded_twin", &lazy::guarded_twin);
-  module.def("is_offloaded", [](const at::Tensor& tensor) {
-    auto* storage = lazy::LazyStorage::of(tensor);
-    return storage && storage->manager();
+  module.def("has_other_owners", [](const at::Tensor& tensor) {
+    return compat::has_other_owners(tensor.unsafeGetTensorImpl()->unsafe_storage());
   });
   // The storage's identity, size and whether it has other tensors, without touching it.
   module.def("storage_facts", [](const at::Tensor& tensor) {

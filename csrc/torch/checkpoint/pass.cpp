@@ -203,7 +203,8 @@ at::Tensor Saved::unpack() {
               shape_ ? c10::IntArrayRef(shape_->geometry.sizes) : c10::IntArrayRef(), " is at version ",
               counter_.current_version(), "; expected version ", version_, " instead.");
   std::lock_guard lock(tape_mutex);
-  c10::impl::ExcludeDispatchKeyGuard unrecorded(kTapeKey);
+  ops::InterceptGuard unrecorded(nullptr);
+  pass_->tape.take_library_workspace();
   if (ticket_ < 0) {
     const bool rehearsing = pass_->recorder && pass_->recorder->stopped();
     const size_t nbytes = shape_ ? shape_->geometry.footprint().end : 0;

@@ -6,6 +6,8 @@
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <unordered_set>
+
 #include "torch/current_stream.h"
 
 namespace memkit::checkpoint {
@@ -14,12 +16,12 @@ namespace {
 // State such as running statistics is copied so that its readers can run again. Larger state is not worth it.
 constexpr size_t kLargestCopiedState = 1 << 20;
 
-thread_local Recorder* active_recorder = nullptr;
-
-void tape_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  c10::impl::ExcludeDispatchKeyGuard inner_calls_unseen(kTapeKey);
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kTapeKey);
-  active_recorder ? active_recorder->record(op, keys, *stack) : op.redispatchBoxed(keys, stack);
+// Equal for operators that one plan serves. A dispatch mode, such as a FLOP counter, renames views and batch norm, and
+// the plan that it measures must stay.
+size_t identity_of(const c10::OperatorName& name, const ops::Facts& facts) {
+  if (facts.is_view) return 1;
+  if (name.name == "aten::native_batch_norm" || name.name == "aten::_native_batch_norm_legit") return 2;
+  return std::hash<c10::OperatorName>()(name);
 }
 
 // The forward of a custom autograd Function, which is where foreign kernels and compiled code run.
@@ -38,18 +40,10 @@ Recorder::Recorder(Tape& tape, std::vector<std::shared_ptr<Guide>> guides, bool 
       tape_(tape),
       trial_(trial),
       graph_task_(torch::autograd::get_current_graph_task_id()) {
-  [[maybe_unused]] static auto* registration = new auto(c10::Dispatcher::singleton().registerFallback(
-      kTapeKey, c10::KernelFunction::makeFromBoxedFunction<&tape_kernel>(), "torch-memkit"));
-  key_.emplace(kTapeKey);
+  ops::install_interceptor_kernels();
+  intercepting_.emplace(static_cast<Interceptor*>(this));
   eager_.emplace(Modes{.host_allocator = current_modes.host_allocator});
-  active_recorder = this;
 }
-
-Recorder::~Recorder() {
-  if (active_recorder == this) active_recorder = nullptr;
-}
-
-bool Recorder::is_recording() { return active_recorder != nullptr; }
 
 int64_t Recorder::unexplained() const {
   int64_t known = tape_.held_bytes;
@@ -84,21 +78,28 @@ void Recorder::preserve(int index) {
   tape_.fix(tape_.buffers[old]);
 }
 
-void Recorder::note_generator(Op& op, const Traits& traits) {
-  Call& call = op.call;
-  call.generator_argument = traits.generator;
-  if (traits.generator && call.arguments[*traits.generator].isGenerator()) {
-    call.generator = call.arguments[*traits.generator].toGenerator();
-  } else {
-    call.generator = at::globalContext().defaultGenerator(tape_.device);
-  }
-  call.generator_before = call.generator->clone();
-  if (trial_)
-    undo_.push_back(
-        [now = *call.generator, before = *call.generator_before]() mutable { now.set_state(before.get_state()); });
+void Recorder::note_generator(Call& call, const ops::Facts& facts) {
+  call.capture_generator(facts.generator);
+  if (!trial_) return;
+  // Setting a CUDA generator's state makes cuDNN's RNNs seed their dropout again, so that is done only if they just
+  // did.
+  undo_.push_back([this, now = call.random->generator, before = call.random->before]() mutable {
+    const bool offset_is_all = now.device().is_cuda() && now.current_seed() == before.current_seed();
+    offset_is_all && !seeded_rnn_dropout_ ? now.set_offset(before.get_offset()) : now.set_state(before.get_state());
+  });
 }
 
-void Recorder::note_write(Op& op, int index, const at::Tensor& tensor, bool repeatable) {
+// What a library takes the first time that it meets an operator is not what the operator needs from then on.
+void Recorder::warm_up(const ops::Intercepted& call, const ops::Facts& facts, size_t shapes) {
+  thread_local std::unordered_set<size_t> searched;
+  tape_.multiplies_matrices |= facts.multiplies_matrices;
+  if (facts.multiplies_matrices) tape_.take_library_workspace();
+  if (!facts.searches_for_algorithm(tape_.device) || !searched.insert(shapes).second) return;
+  auto stack = ops::copy_arguments(ops::arguments_of(call.op, call.stack));
+  ops::Intercepted{call.op, call.keys, stack, call.resolves_negation}.run();
+}
+
+void Recorder::note_write(int index, const at::Tensor& tensor, bool repeatable) {
   Buffer& buffer = tape_.buffers[index];
   buffer.written = true;
   just_written_.push_back(index);
@@ -111,60 +112,64 @@ void Recorder::note_write(Op& op, int index, const at::Tensor& tensor, bool repe
   seal(tape_.values[value], in_custom_function());
 }
 
-void Recorder::note_result(Op& op, const Traits& traits, const at::Tensor& result) {
+void Recorder::note_result(Op& op, const ops::Facts& facts, const at::Tensor& result) {
   op.results.push_back(-1);
   if (!is_dense(result)) return;
   add_shape(op, op.result_shapes.emplace_back(Geometry::of(result)));
   if (Buffer* buffer = tape_.find(result)) {
     // An alias that autograd does not know as one, such as matmul's result, counts its own writes.
-    if (traits.makes_results) buffer->add_counter(result);
+    if (facts.makes_results) buffer->add_counter(result);
     return;
   }
   const int index = tape_.add_buffer(result.storage(), tape_.ops.size());
   Buffer& buffer = tape_.buffers[index];
   buffer.add_counter(result);
-  const int value = op.results.back() = tape_.add_value(index, op.repeatable ? int(tape_.ops.size()) : -1);
+  const int value = op.results.back() =
+      tape_.add_value(index, op.repeatable && buffer.ours() ? int(tape_.ops.size()) : -1);
   if (!buffer.ours()) return;
   live_.push_back(index);
   op.workspace -= buffer.nbytes;
-  tape_.values[value].blank = op.repeatable && traits.leaves_blank;
+  tape_.values[value].blank = op.repeatable && facts.leaves_uninitialized;
   keeper.consider(value, result.storage());
   seal(tape_.values[value], in_custom_function());
 }
 
-void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
-  const Traits& traits = traits_of(handle);
-  if (traits.ignored) return handle.redispatchBoxed(keys, &stack);
-  const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
+void Recorder::intercept(const ops::Intercepted& call) {
+  const auto& handle = call.op;
+  const auto& name = handle.operator_name();
+  if (name.name == "aten::detach") return call.run();  // A dispatch mode adds these.
+  const ops::Facts& facts = ops::facts_of(handle);
+  const auto arguments = ops::arguments_of(handle, call.stack);
   const bool in_function = in_custom_function();
-  const bool reads_bytes = !traits.is_view && !traits.changes_shape;
+  const bool reads_bytes = !facts.is_view && !facts.changes_shape;
   std::unique_lock lock(tape_mutex);
   catch_up();
 
-  Op op{{handle, arguments.vec(), {}, Settings::current(tape_.device)}};
+  Op op{Call(handle, arguments, tape_.device.type())};
+  if (facts.random) note_generator(op.call, facts);
+  seeded_rnn_dropout_ |= name.name == "aten::_cudnn_init_dropout_state";
   op.node = int64_t(at::sequence_number::peek()) - 1;
-  op.structure = op.shapes = traits.hash;
+  op.structure = op.shapes = identity_of(name, facts);
   op.opaque = op.foreign_hooks = at::SavedTensorDefaultHooks::get_tls_state().stack.size() > 1;
   op.after_emptying = std::exchange(emptied_, false);
   op.unexplained = unexplained();
   const bool in_plain_backward = !op.call.settings.grad && torch::autograd::get_current_graph_task_id() != graph_task_;
-  op.repeatable = traits.repeatable && (tape_.device.is_cpu() || traits.repeatable_on_accelerator) && !traits.is_view &&
-                  !traits.changes_shape && !in_plain_backward && current_stream(tape_.device) == tape_.stream;
-  for (auto& argument : op.call.arguments) {
+  op.repeatable = facts.repeats(arguments, tape_.device) && !facts.is_view && !facts.changes_shape &&
+                  !in_plain_backward && current_stream(tape_.device) == tape_.stream;
+  for (const auto& argument : arguments)
     if (argument.isInt()) op.shapes = c10::hash_combine(op.shapes, argument.toInt());
-    if (argument.isList()) argument = argument.toList().copy();
-  }
 
   std::vector<std::pair<int, at::Tensor>> targets;  // Each buffer that it writes, once.
   std::vector<int> operand_targets;
-  for_each_tensor(arguments, [&](const at::Tensor& tensor, size_t argument, std::optional<size_t> item) {
+  ops::for_each_tensor(arguments, [&](const at::Tensor& tensor, ops::Position position) {
+    const size_t argument = position.argument;
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
     if (!is_dense(tensor)) {
       op.repeatable = false;
       op.opaque = true;
       return;
     }
-    if (traits.reads_no_bytes) {
+    if (facts.reads_only_shapes) {
       // Or a dropout mask could only be drawn again after the product that it is shaped like.
       op.call.arguments[argument] = Shape::of(tensor).hollow(tensor.device());
       op.elements += tensor.numel();
@@ -172,26 +177,25 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
     }
     const int index = see(tensor, in_function);
     Buffer& buffer = tape_.buffers[index];
-    const bool writes = traits.writes_to(argument, arguments);
+    const bool writes = facts.writes_to(argument, arguments);
     const bool covers = tensor.nbytes() == buffer.nbytes && tensor.is_non_overlapping_and_dense();
-    const bool fills = writes && covers && (traits.fills || handle.schema().arguments()[argument].is_out());
+    const bool fills = writes && covers && (facts.overwrites || handle.schema().arguments()[argument].is_out());
     if (tape_.values[buffer.value].blank && reads_bytes && !fills) tape_.fix(buffer);
-    if (traits.changes_shape) just_written_.push_back(index);
+    if (facts.changes_shape) just_written_.push_back(index);
     if (writes && !std::ranges::count(targets, index, &std::pair<int, at::Tensor>::first))
       targets.emplace_back(index, tensor);
     const bool writes_fixed = writes && tape_.values[buffer.value].fixed();
     op.repeatable &= may_read(tape_.values[buffer.value], in_function) && (tensor.numel() > 0 || !writes) &&
-                     !(writes_fixed && (!traits.makes_results || buffer.nbytes > kLargestCopiedState));
-    op.call.operands.push_back({argument, item, Shape::of(tensor), tensor.requires_grad(), buffer.value});
+                     !(writes_fixed && (!facts.makes_results || buffer.nbytes > kLargestCopiedState));
+    op.call.operands.push_back({position, Shape::of(tensor), tensor.requires_grad(), buffer.value});
     operand_targets.push_back(writes ? index : -1);
     add_shape(op, op.call.operands.back().shape.geometry);
     op.structure = c10::get_hash(op.structure, buffer.value, int(tensor.scalar_type()));
     op.opaque |= tensor.device() != tape_.device && tensor.dim() > 0;
     op.elements += tensor.numel();
-    item ? op.call.arguments[argument].toList().set(*item, at::Tensor()) : void(op.call.arguments[argument] = {});
+    if (op.repeatable) ops::put(op.call.arguments, position, at::Tensor());
   });
   keeper.check_guides(tape_.ops.size(), op);
-  if (traits.random) note_generator(op, traits);
 
   // Until it has run, nobody knows whether it makes anything. Those that do not, such as `item`, give these back.
   std::vector<int> new_sources;
@@ -210,26 +214,29 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
     if (value.fixed() && value.source && !tape_.buffers[index].emptied) preserve(tape_.buffers[index].value);
   }
 
+  warm_up(call, facts, op.shapes);
   tape_.meter.take_peak();
   const int64_t before = tape_.meter.current();
   lock.unlock();
-  handle.redispatchBoxed(keys, &stack);
+  call.run();
   lock.lock();
   op.workspace = tape_.meter.take_peak() - before;
 
-  const auto results = torch::jit::last(stack, handle.schema().returns().size());
-  for_each_tensor(results, [&](const at::Tensor& result, size_t, std::optional<size_t>) {
-    op.repeatable &= is_dense(result) && (result.device() == tape_.device || result.nbytes() == 0);
+  const auto results = ops::results_of(handle, call.stack);
+  ops::for_each_tensor(results, [&](const at::Tensor& result, ops::Position) {
+    // Efficient attention returns its seed and offset on the CPU. They are kept, and the rest can be recomputed.
+    op.repeatable &= is_dense(result) && (result.device() == tape_.device || result.numel() <= 1);
     op.opaque |= !is_dense(result) || (result.device() != tape_.device && result.dim() > 0);
   });
   for (const auto& [index, tensor] : targets) op.repeatable &= tensor.storage().nbytes() == tape_.buffers[index].nbytes;
-  for (const auto& [index, tensor] : targets) note_write(op, index, tensor, op.repeatable);
+  for (const auto& [index, tensor] : targets) note_write(index, tensor, op.repeatable);
   for (size_t i = 0; i < operand_targets.size(); ++i)
     if (operand_targets[i] >= 0) op.call.operands[i].result = tape_.buffers[operand_targets[i]].value;
-  for_each_tensor(results,
-                  [&](const at::Tensor& result, size_t, std::optional<size_t>) { note_result(op, traits, result); });
+  ops::for_each_tensor(results, [&](const at::Tensor& result, ops::Position) { note_result(op, facts, result); });
   op.workspace = std::max<int64_t>(op.workspace, 0);
-  op.repeatable &= !targets.empty() || std::ranges::any_of(op.results, [](int value) { return value >= 0; });
+  op.repeatable &= !targets.empty() || std::ranges::any_of(op.results, [&](int value) {
+    return value >= 0 && tape_.buffers[tape_.values[value].buffer].ours();
+  });
   for (int index : new_sources) {
     Value& value = tape_.values[index];
     value.source = op.repeatable;
@@ -241,7 +248,7 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
 }
 
 int Recorder::save(const at::Tensor& tensor) {
-  c10::impl::ExcludeDispatchKeyGuard unrecorded(kTapeKey);
+  ops::InterceptGuard unrecorded(nullptr);
   for (int index : just_written_) tape_.buffers[index].versions = tape_.buffers[index].count_versions();
   if (!is_dense(tensor) || !tape_.find(tensor) || !tape_.find(tensor)->ours()) return -1;
   const int index = see(tensor, false);
@@ -271,9 +278,8 @@ c10::Storage Recorder::lend(int index) {
 void Recorder::stop() {
   if (stopped()) return;
   std::lock_guard lock(tape_mutex);
-  key_.reset();
+  intercepting_.reset();
   eager_.reset();
-  active_recorder = nullptr;
   catch_up();
   for (int index : live_) {
     const at::Tensor bytes = bytes_of(tape_.buffers[index].storage.lock());

@@ -1,13 +1,18 @@
 #include "torch/checkpoint/tape.h"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/StreamGuard.h>
 
 #include <map>
 #include <set>
+#include <unordered_set>
 
 #include "torch/compat.h"
 #include "torch/current_stream.h"
+#include "torch/ops/bare_kernels.h"
 
 namespace memkit::checkpoint {
 
@@ -16,7 +21,7 @@ at::Tensor bytes_of(const c10::Storage& storage) {
 }
 
 c10::Storage copy_of(const c10::Storage& storage) {
-  c10::impl::ExcludeDispatchKeyGuard unrecorded(kTapeKey);
+  ops::InterceptGuard unrecorded(nullptr);
   return bytes_of(storage).clone().storage();
 }
 
@@ -85,6 +90,17 @@ bool Tape::is_stale(int index) const {
   return buffer.value == index && !buffer.emptied && buffer.count_versions() != buffer.versions;
 }
 
+void Tape::take_library_workspace() const {
+  if (device.is_cpu() || !multiplies_matrices) return;
+  thread_local std::unordered_set<c10::Stream> served;
+  if (!served.insert(current_stream(device)).second) return;
+  ops::BareKernels bare;
+  meter::Meter::leave_out(device, [&] {
+    const auto matrix = at::zeros({16, 16}, at::TensorOptions(c10::kFloat).device(device));
+    at::addmm(matrix.select(0, 0), at::mm(matrix, matrix), matrix);  // With a bias it goes through cuBLASLt.
+  });
+}
+
 void Tape::run(int position, std::vector<c10::Storage> inputs, const std::function<void(int, c10::Storage)>& receive) {
   const Op& op = ops[position];
   const auto& operands = op.call.operands;
@@ -100,7 +116,7 @@ void Tape::run(int position, std::vector<c10::Storage> inputs, const std::functi
                 "inputs only after backward().");
     if (operands[i].result >= 0) inputs[i] = copy_of(inputs[i]);
   }
-  const auto results = op.call.run(inputs, device);
+  const auto results = op.call.run_on(inputs);
   auto give = [&](int index, const c10::Storage& storage) {
     if (index < 0 || values[index].fixed()) return;
     Buffer& buffer = buffers[values[index].buffer];

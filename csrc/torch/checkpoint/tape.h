@@ -12,6 +12,7 @@
 #include "torch/checkpoint/call.h"
 #include "torch/fork_safe_mutex.h"
 #include "torch/meter/meter.h"
+#include "torch/ops/below_autograd.h"
 
 namespace memkit::checkpoint {
 
@@ -30,7 +31,7 @@ struct Buffer {
   bool rewritten = false;  // After the forward pass.
   bool differentiable = false;
   bool emptied = false;  // By its owner, who fills it again for the backward pass, as FSDP does.
-  std::vector<c10::VariableVersion> counters;
+  std::vector<c10::VariableVersion> counters{};
   int64_t versions = 0;  // Their sum, after the last write that the tape saw.
 
   void add_counter(const at::Tensor& alias);
@@ -48,9 +49,9 @@ struct Value {
   bool blank = false;
   bool lost = false;  // Overwritten unseen, though it cannot be made again.
   bool used_in_forward = false;
-  std::optional<size_t> digest;
-  c10::Storage held;
-  at::Tensor parked;
+  std::optional<size_t> digest{};
+  c10::Storage held{};
+  at::Tensor parked{};
 
   bool fixed() const { return producer < 0; }
 };
@@ -63,8 +64,8 @@ struct Op {
   bool after_emptying = false;
   int64_t node = -1;                               // The sequence number of the latest autograd node.
   size_t structure = 0, shapes = 0, elements = 0;  // A hash without the sizes, a hash of them, and their sum.
-  std::vector<int> results;                        // For each tensor returned, its new value or -1.
-  std::vector<Geometry> result_shapes;
+  std::vector<int> results{};                      // For each tensor returned, its new value or -1.
+  std::vector<Geometry> result_shapes{};
   int64_t workspace = 0;
   int64_t unexplained = 0;
 };
@@ -99,6 +100,10 @@ struct Tape {
   // The value's bytes, made from whatever is held if need be. With `cache`, saved values met on the way are held.
   c10::Storage obtain(int value, bool cache = false);
 
+  // cuBLAS takes a workspace for each thread and stream, once, and keeps it. That belongs to no pass, so it is taken
+  // ahead, off the meter.
+  void take_library_workspace() const;
+
   const c10::Device device;
   const c10::Stream stream;
   const int64_t budget, first_node;
@@ -109,6 +114,7 @@ struct Tape {
   std::vector<Ticket> tickets;
   std::unordered_map<const c10::StorageImpl*, int> buffer_of;
   int64_t held_bytes = 0;
+  bool multiplies_matrices = false;
   // Copy bytes to pinned memory, and back.
   std::function<at::Tensor(at::Tensor)> park, fetch;
 };

@@ -128,8 +128,8 @@ bool defer_sequence(const Call& call) {
   auto value = std::make_shared<Value>(geometry->footprint().end, *device);
   value->step = begin_step(call, *geometry);
   // The defaults may have changed by the time of the first touch.
-  value->step->arguments[*call.op.schema().argumentIndexWithName("dtype")] = geometry->dtype;
-  value->step->arguments[*call.op.schema().argumentIndexWithName("device")] = *device;
+  value->step->call.arguments[*call.op.schema().argumentIndexWithName("dtype")] = geometry->dtype;
+  value->step->call.arguments[*call.op.schema().argumentIndexWithName("device")] = *device;
   call.answer(make_lazy_tensor(*geometry, std::move(value), role_allocator(*device)));
   return true;
 }

@@ -1,26 +1,17 @@
 #include "torch/lazy/call.h"
 
 #include "torch/modes.h"
+#include "torch/ops/facts.h"
 
 namespace memkit::lazy {
 
 Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)
-    : op(op),
-      kind(kind_of(op)),
-      keys(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kModeKey)),
-      stack(stack) {
-  const auto values = arguments();
-  for (size_t i = 0; i < values.size(); ++i) {
-    const auto* alias = op.schema().arguments()[i].alias_info();
-    auto add = [&](const c10::IValue& value, std::optional<size_t> item) {
-      if (value.isTensor() && value.toTensor().defined())
-        operands.push_back({{i, item}, value.toTensor(), alias && alias->isWrite()});
-    };
-    add(values[i], std::nullopt);
-    if (!values[i].isList()) continue;
-    const auto items = values[i].toListRef();
-    for (size_t item = 0; item < items.size(); ++item) add(items[item], item);
-  }
+    : op(op), kind(kind_of(op)), keys(ops::below(kModeKey, keys)), stack(stack) {
+  const auto& facts = ops::facts_of(op);
+  ops::for_each_tensor(arguments(), [&](const at::Tensor& tensor, Position position) {
+    const bool reshaped = facts.changes_shape && position.argument == 0;
+    operands.push_back({position, tensor, reshaped || facts.writes_to(position.argument, arguments())});
+  });
 }
 
 const Operand* Call::target() const {
@@ -58,11 +49,10 @@ void Call::answer_in_place(const at::Tensor& written) const {
   answer(written);
 }
 
-bool is_ordinary(c10::DispatchKeySet keys) {
-  constexpr auto kOrdinary =
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
-      c10::DispatchKeySet({c10::DispatchKey::Dense, c10::DispatchKey::BackendSelect, kTensorKey});
-  return ((keys - kOrdinary).raw_repr() & ~c10::full_backend_mask) == 0;
+bool Call::is_on_ordinary_tensors() const {
+  // The tape puts its key in the thread's set. On a tensor it means a negated view.
+  return is_ordinary(keys.remove(ops::kTapeKey)) &&
+         std::ranges::none_of(operands, [](const Operand& operand) { return operand.tensor.is_neg(); });
 }
 
 }  // namespace memkit::lazy

@@ -33,12 +33,14 @@ struct Call {
   torch::jit::Stack& stack;
   c10::SmallVector<Operand, 4> operands;
 
-  c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(stack, op.schema().arguments().size()); }
+  c10::ArrayRef<c10::IValue> arguments() const { return ops::arguments_of(op, stack); }
   const c10::IValue& argument(const char* name) const { return arguments()[*op.schema().argumentIndexWithName(name)]; }
   // The one tensor that it writes, if there is exactly one.
   const Operand* target() const;
   // Whether it replaces every byte of a lazy storage and reads none of them.
   bool overwrites_whole_storage() const;
+  // Whether no subclass, transform, tracer or special layout is involved.
+  bool is_on_ordinary_tensors() const;
   // Whether autograd would record it, backward or forward. Then it cannot be answered from up here.
   bool autograd_is_watching() const;
   static bool may_write(const at::Tensor& tensor) { return !tensor.is_inference() || c10::InferenceMode::is_enabled(); }
@@ -51,8 +53,5 @@ struct Call {
   void answer(c10::IValue result) const;
   void answer_in_place(const at::Tensor& written) const;
 };
-
-// Whether all of `keys` are those of dense tensors with autograd: no subclass, transform, tracer or special layout.
-bool is_ordinary(c10::DispatchKeySet keys);
 
 }  // namespace memkit::lazy

@@ -119,7 +119,7 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   if (keys.has(c10::DispatchKey::Python)) {
     // A subclass or a dispatch mode. This is torch's own kernel for our key; the inner tensors come back here.
     at::impl::MaybeSetTLSOnEntryGuard snapshot;
-    return op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kModeKey), stack);
+    return op.redispatchBoxed(ops::below(kModeKey, keys), stack);
   }
   const Call call(op, keys, *stack);
   bool any_lazy = false;
@@ -128,7 +128,9 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
     any_lazy |= LazyStorage::of(operand.tensor) != nullptr;
   }
   const bool inside_block = modes_apply && current_modes.lazy;
-  if (!is_ordinary(call.keys)) {
+  // What the tape records must really run, so under it only offloaded weights stay lazy.
+  const bool needs_bytes = call.keys.has(ops::kTapeKey) && std::ranges::any_of(call.operands, &Operand::has_recipe);
+  if (!call.is_on_ordinary_tensors() || needs_bytes) {
     with_managed_operands(call, [&] {
       for (const auto& operand : call.operands) materialize(operand.tensor);
       call.run();
@@ -150,11 +152,17 @@ void memkit::install_kernels() {
   [[maybe_unused]] static auto* registrations = [] {
     auto& dispatcher = c10::Dispatcher::singleton();
     auto boxed = c10::KernelFunction::makeFromBoxedFunction<&lazy::kernel>();
+    TORCH_CHECK(!dispatcher.hasBackendFallbackForDispatchKey(ops::kModeKey), "the dispatch key ", ops::kModeKey,
+                " is taken, by torch or by another library.");
+    TORCH_CHECK(ops::comes_before(ops::kTensorKey, ops::kModeKey) &&
+                    ops::comes_before(ops::kModeKey, c10::DispatchKey::AutocastCUDA),
+                "the dispatch keys ", ops::kTensorKey, " and ", ops::kModeKey,
+                " are not in that order above autocast.");
     auto* handles = new std::vector<c10::RegistrationHandleRAII>;
     // Torch has the fallback for this key, so each operator gets a kernel of its own.
     for (const auto& op : lazy::classify_operators())
-      handles->push_back(dispatcher.registerImpl(op.operator_name(), lazy::kTensorKey, boxed, {}, {}, "torch-memkit"));
-    handles->push_back(dispatcher.registerFallback(kModeKey, boxed, "torch-memkit"));
+      handles->push_back(dispatcher.registerImpl(op.operator_name(), ops::kTensorKey, boxed, {}, {}, "torch-memkit"));
+    handles->push_back(dispatcher.registerFallback(ops::kModeKey, boxed, "torch-memkit"));
     return handles;
   }();
 }

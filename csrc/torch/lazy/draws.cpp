@@ -44,10 +44,10 @@ bool same_state(const at::Generator& a, const at::Generator& b) {
 }
 
 void fill(const Step& step, at::Tensor target, const at::Generator& generator) {
-  auto stack = step.arguments;
+  auto stack = step.call.arguments;
   stack[*step.written] = std::move(target);
-  stack[step.draw->argument] = generator;
-  step.op.callBoxed(stack);
+  stack[*step.call.random->argument] = generator;
+  step.call.op.callBoxed(stack);
 }
 
 at::Tensor fill_new(const Step& step, int64_t count, const at::Generator& generator) {
@@ -57,10 +57,10 @@ at::Tensor fill_new(const Step& step, int64_t count, const at::Generator& genera
   return tensor;
 }
 
-bool is_normal(const Step& step) { return step.op.operator_name().name == "aten::normal_"; }
+bool is_normal(const Step& step) { return step.call.op.operator_name().name == "aten::normal_"; }
 
 void fill_with_vectors(const Step& step, const at::Tensor& target, const at::Generator& generator) {
-  Distribution distribution{is_normal(step), step.arguments[1].toDouble(), step.arguments[2].toDouble()};
+  Distribution distribution{is_normal(step), step.call.arguments[1].toDouble(), step.call.arguments[2].toDouble()};
   change_state(generator, [&](auto& state) {
     draw_with_vectors(distribution, state, step.target.dtype, target.mutable_data_ptr(), target.numel());
   });
@@ -70,12 +70,12 @@ void fill_with_vectors(const Step& step, const at::Tensor& target, const at::Gen
 void draw_in_order(const Step& step, const c10::Storage& storage, int64_t first, int64_t last) {
   const int64_t count = step.target.numel(), last_group = count / kGroup * kGroup - kGroup;
   auto group_start = [&](int64_t i) { return i == count ? i : std::min(i / kGroup * kGroup, last_group); };
-  auto generator = step.draw->generator.clone();
+  auto generator = step.call.random->before.clone();
   int64_t at = group_start(first);
-  jump(generator, at * step.draw->words_per_element);
+  jump(generator, at * step.draw.words_per_element);
   while (at < last) {
     int64_t end = group_start(last);
-    if (at >= first && end > at && at < last_group && step.draw->with_vectors) {
+    if (at >= first && end > at && at < last_group && step.draw.with_vectors) {
       end = std::min(end, last_group);
       fill_with_vectors(step, step.target.elements(at, end).over(storage), generator);
     } else if (at >= first && end > at) {
@@ -101,10 +101,11 @@ bool holds(DrawRule rule, Step step, std::pair<double, double> parameters, int64
   auto start = at::detail::createCPUGenerator(1);
   cpu(start).set_next_float_normal_sample(0.25f);
   cpu(start).set_next_double_normal_sample(0.5);
-  step.arguments[1] = parameters.first;
-  step.arguments[2] = parameters.second;
+  step.call.arguments[1] = parameters.first;
+  step.call.arguments[2] = parameters.second;
   step.target = Geometry::contiguous({count}, step.target.dtype);
-  step.draw = Draw{step.draw->argument, start, rule.words_per_element, rule.with_vectors};
+  step.call.random->before = start;
+  step.draw = {rule.words_per_element, rule.with_vectors};
 
   auto drawn = start.clone(), jumped = start.clone();
   auto whole = fill_new(step, count, drawn);
@@ -158,12 +159,12 @@ std::optional<at::Generator> cpu_generator(const c10::IValue& argument) {
 void skip_draw(Step& step, at::Generator generator, bool may_jump) {
   auto rule = may_jump ? draw_rule(step) : std::nullopt;
   std::lock_guard lock(generator.mutex());
-  step.draw->generator = generator.clone();
+  step.call.random->before = generator.clone();
   auto after = generator.clone();
   if (rule) {
     fill_new(step, 1, after);  // Bad parameters must raise now.
-    step.draw->words_per_element = rule->words_per_element;
-    step.draw->with_vectors = rule->with_vectors;
+    step.draw.words_per_element = rule->words_per_element;
+    step.draw.with_vectors = rule->with_vectors;
     step.sliceable = true;
     jump(generator, step.target.numel() * rule->words_per_element + rule->extra_words);
     return;
@@ -182,7 +183,7 @@ void draw_elements(const Step& step, const c10::Storage& storage, int64_t first,
   for (int64_t part = 0; part < parts - 1; ++part) {
     others.push_back(std::async(std::launch::async, [&, part] {
       BareKernels bare;
-      std::fesetenv(&step.floating_point);
+      std::fesetenv(&step.call.settings.floating_point);
       draw_in_order(step, storage, border(part), border(part + 1));
     }));
   }

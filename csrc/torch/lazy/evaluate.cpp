@@ -20,12 +20,12 @@ constexpr size_t kCacheEntryBytes = 1024;
 struct Task {
   ValuePtr value;
   Range needed;
-  Range computed;   // By the value's step.
-  Range inherited;  // From the previous value.
-  std::vector<uint64_t> inputs;
+  Range computed{};   // By the value's step.
+  Range inherited{};  // From the previous value.
+  std::vector<uint64_t> inputs{};
   int consumers = 0;
   bool in_destination = false;
-  c10::Storage buffer;
+  c10::Storage buffer{};
 };
 
 // By id, so every task comes after its inputs.

@@ -12,7 +12,7 @@ constexpr size_t kSmallestSlicedStorage = 1 << 20;
 
 bool reads_only_its_elements(Kind kind) {
   return kind == Kind::kReader || kind == Kind::kCopy || kind == Kind::kArithmetic || kind == Kind::kPointwise ||
-         kind == Kind::kRehearsed;
+         kind == Kind::kRunTwice;
 }
 
 class Loan {

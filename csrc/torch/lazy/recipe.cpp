@@ -2,25 +2,7 @@
 
 #include <atomic>
 
-#include "torch/modes.h"
-
 namespace memkit::lazy {
-
-Arguments copy_arguments(c10::ArrayRef<c10::IValue> arguments) {
-  Arguments copy(arguments.begin(), arguments.end());
-  for (auto& argument : copy)
-    if (argument.isList()) argument = argument.toList().copy();
-  return copy;
-}
-
-void put(Arguments& arguments, Position position, at::Tensor tensor) {
-  auto& argument = arguments[position.argument];
-  if (position.item) {
-    argument.toList().set(*position.item, std::move(tensor));
-  } else {
-    argument = std::move(tensor);
-  }
-}
 
 static std::atomic<uint64_t> values_made;
 
@@ -42,10 +24,5 @@ Value::~Value() {
   }
   outermost = nullptr;
 }
-
-BareKernels::BareKernels()
-    : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect), c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                                                      c10::default_excluded_set | c10::python_ks |
-                                                                      c10::DispatchKeySet(kModeKey)) {}
 
 }  // namespace memkit::lazy

@@ -4,32 +4,26 @@
 // result depends only on what was true when its line ran, and a value that nothing refers to is never computed.
 #pragma once
 
-#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/InferenceMode.h>
 
-#include <cfenv>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "core/stable_file.h"
 #include "torch/geometry.h"
+#include "torch/ops/bare_kernels.h"
+#include "torch/ops/captured_call.h"
 
 namespace memkit::lazy {
 
-using Arguments = std::vector<c10::IValue>;
-
-// Where a tensor stands among an operator's arguments.
-struct Position {
-  size_t argument;
-  std::optional<size_t> item;  // Within a list.
-};
-
-// Lists are shared between copies of an IValue, so `put` needs arguments that came from `copy_arguments`.
-Arguments copy_arguments(c10::ArrayRef<c10::IValue> arguments);
-void put(Arguments& arguments, Position position, at::Tensor tensor);
+using ops::BareKernels;
+using ops::copy_arguments;
+using ops::is_ordinary;
+using ops::kModeKey;
+using ops::kTensorKey;
+using ops::Position;
+using ops::put;
 
 struct Value;
 using ValuePtr = std::shared_ptr<Value>;
@@ -40,26 +34,22 @@ struct Source {
   Geometry geometry;
 };
 
+// How a random fill can be drawn in parts.
 struct Draw {
-  size_t argument;
-  at::Generator generator;    // A private copy, from just before the operator.
   int words_per_element = 0;  // Zero where the operator can only be drawn whole.
   bool with_vectors = false;
 };
 
 // One recorded operator.
 struct Step {
-  c10::OperatorHandle op;
-  Arguments arguments;  // Without the sources and the target.
-  std::vector<Source> sources;
+  ops::CapturedCall call;  // Without the sources and the target.
   Geometry target;
-  std::optional<size_t> written;  // The argument that is the target; otherwise the target is a result.
+  std::vector<Source> sources{};
+  std::optional<size_t> written{};  // The argument that is the target; otherwise the target is a result.
   size_t result = 0;
   bool overwrites = true;  // Whether the target's old contents go unread.
   bool sliceable = false;  // Whether any run of elements, computed alone, has the bits that it has in the whole.
-  std::optional<Draw> draw;
-  int threads = 1;  // The split between threads decides which elements get vector code, and the order of sums.
-  std::fenv_t floating_point{};
+  Draw draw{};
 };
 
 struct Value {
@@ -79,18 +69,6 @@ struct Value {
   size_t history = 0;                        // Steps along `previous`.
   size_t copied_bytes = 0;                   // Bytes of real tensors held for those steps.
   int evaluations = 0;
-};
-
-// Runs the bare kernels, whatever the thread has turned on: autograd, autocast, inference mode, dispatch modes or
-// our own contexts.
-class BareKernels {
- public:
-  BareKernels();
-
- private:
-  c10::InferenceMode ordinary_tensors_{false};
-  c10::AutoGradMode no_grad_{false};
-  c10::impl::ForceDispatchKeyGuard keys_;
 };
 
 }  // namespace memkit::lazy

@@ -2,7 +2,6 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
-#include <ATen/Parallel.h>
 #include <c10/util/strides.h>
 
 #include "torch/lazy/buffers.h"
@@ -76,7 +75,7 @@ void add_sources(Step& step, const Call& call) {
     }
     auto copy = private_copy(operand.tensor);
     if (copy.dim() == 0 || copy.numel() == 0) {
-      put(step.arguments, operand.position, std::move(copy));
+      put(step.call.arguments, operand.position, std::move(copy));
       continue;
     }
     auto constant = std::make_shared<Value>(copy.storage().nbytes(), c10::kCPU);
@@ -126,15 +125,15 @@ bool can_write(const Call& call, const Operand& target) {
 bool try_write(const Call& call, Step& step, c10::Device device) {
   if (call.kind == Kind::kDraw || call.kind == Kind::kOpaqueDraw) {
     size_t argument = *call.op.schema().argumentIndexWithName("generator");
-    auto generator = cpu_generator(step.arguments[argument]);
+    auto generator = cpu_generator(step.call.arguments[argument]);
     // A device's generator cannot be skipped ahead without the device to check it on.
     if (!generator || !device.is_cpu()) return false;
-    step.arguments[argument] = c10::IValue();
-    step.draw = Draw{argument};
+    step.call.arguments[argument] = c10::IValue();
+    step.call.random = {argument, {}, {}};
     return succeeds([&] { skip_draw(step, *generator, call.kind == Kind::kDraw); });
   }
   bool fits = false;
-  if (call.kind == Kind::kRehearsed) {
+  if (call.kind == Kind::kRunTwice) {
     // The target's old contents cannot cause an error, so untouched pages stand in for them.
     if (!device.is_cpu() || std::ranges::count_if(call.operands, &Operand::lazy) > 1) return false;
     return succeeds([&] {
@@ -178,8 +177,8 @@ bool defer_write(const Call& call, const Operand& target) {
 
   Step step = begin_step(call, Geometry::of(target.tensor));
   step.written = target.position.argument;
-  step.overwrites = !is_pointwise(call.kind) && call.kind != Kind::kRehearsed;
-  if (call.kind == Kind::kCopy) step.arguments.back() = false;  // non_blocking: scratch buffers die at once.
+  step.overwrites = !is_pointwise(call.kind) && call.kind != Kind::kRunTwice;
+  if (call.kind == Kind::kCopy) step.call.arguments.back() = false;  // non_blocking: scratch buffers die at once.
   if (!try_write(call, step, storage.device())) return false;
   add_sources(step, call);
 
@@ -213,7 +212,7 @@ bool defer_pointwise_result(const Call& call, c10::Device device, size_t copied)
 }
 
 // Runs the call, then swaps each result for a recipe.
-void rehearse(const Call& call) {
+void run_and_record(const Call& call) {
   Step step = begin_step(call, {});
   add_sources(step, call);
   run_for_real(call, /*inside_block=*/true);
@@ -225,13 +224,13 @@ void rehearse(const Call& call) {
         result.storage().use_count() > 1)
       continue;
     step.target = Geometry::of(result);
-    slot = lazy_result(step, Kind::kRehearsed, result.storage().nbytes(), c10::kCPU);
+    slot = lazy_result(step, Kind::kRunTwice, result.storage().nbytes(), c10::kCPU);
   }
 }
 
 bool defer_result(const Call& call) {
   auto first = std::ranges::find_if(call.operands, &Operand::lazy);
-  if (first == call.operands.end() || !(is_pointwise(call.kind) || call.kind == Kind::kRehearsed)) return false;
+  if (first == call.operands.end() || !(is_pointwise(call.kind) || call.kind == Kind::kRunTwice)) return false;
   const auto device = first->tensor.device();
   auto copied = bytes_to_copy(call, device);
   if (!copied) return false;
@@ -243,17 +242,18 @@ bool defer_result(const Call& call) {
   if (!device.is_cpu() || !worth_copying(*copied, first->tensor.nbytes())) return false;
   // The result's dtype is not known yet, so assume the worst.
   if (is_pointwise(call.kind) && may_use_default_dtype(call, c10::kFloat)) return false;
-  rehearse(call);
+  run_and_record(call);
   return true;
 }
 
 }  // namespace
 
 Step begin_step(const Call& call, Geometry target) {
-  Step step{.op = call.op, .arguments = copy_arguments(call.arguments()), .target = std::move(target)};
-  for (const auto& operand : call.operands) put(step.arguments, operand.position, at::Tensor());
-  step.threads = at::in_parallel_region() ? 1 : at::get_num_threads();
-  std::fegetenv(&step.floating_point);
+  Step step{{call.op, call.arguments(), c10::kCPU}, std::move(target)};
+  for (const auto& operand : call.operands) put(step.call.arguments, operand.position, at::Tensor());
+  // It will run on the bare kernels, and nothing that depends on a backend's switches is recorded.
+  step.call.settings.grad = step.call.settings.autocast = false;
+  step.call.settings.backends.reset();
   return step;
 }
 

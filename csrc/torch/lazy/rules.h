@@ -1,4 +1,4 @@
-// How each operator is treated. One that is not listed runs for real.
+// How each operator is treated, by what `ops/table.h` says of it. One that is not listed there runs for real.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -25,7 +25,7 @@ enum class Kind {
   kOpaqueDraw,  // The same, with a number of draws that is not known ahead.
   kArithmetic,  // Pointwise, and rounded the same in vector and in scalar code.
   kPointwise,   // Any other whose errors depend on dtypes, shapes and scalars, and never on the elements.
-  kRehearsed,   // Deterministic. Runs once now for its shapes and errors, and again when its result is needed.
+  kRunTwice,    // Deterministic. Runs once now for its shapes and errors, and again when its result is needed.
 };
 
 // Only after `install_kernels`.

@@ -16,7 +16,7 @@ std::optional<double> number_in(const c10::IValue& argument) {
 
 bool reads_finite_numbers(const Value& value) {
   const Step& step = *value.step;
-  for (const auto& argument : step.arguments)
+  for (const auto& argument : step.call.arguments)
     if (!std::isfinite(number_in(argument).value_or(0))) return false;
   if (value.previous && value.previous->finite_as != step.target.dtype) return false;
   return c10::isFloatingType(step.target.dtype) && std::ranges::all_of(step.sources, [](const Source& source) {
@@ -25,9 +25,10 @@ bool reads_finite_numbers(const Value& value) {
 }
 
 bool is_rounded_once(const Step& step) {
-  auto alpha = step.op.schema().argumentIndexWithName("alpha");
-  if (alpha && number_in(step.arguments[*alpha]) != 1) return false;
-  return !step.op.operator_name().name.starts_with("aten::div") || number_in(step.arguments[1]).value_or(0) != 0;
+  auto alpha = step.call.op.schema().argumentIndexWithName("alpha");
+  if (alpha && number_in(step.call.arguments[*alpha]) != 1) return false;
+  return !step.call.op.operator_name().name.starts_with("aten::div") ||
+         number_in(step.call.arguments[1]).value_or(0) != 0;
 }
 
 }  // namespace
@@ -44,6 +45,7 @@ void decide_slicing(Value& value, Kind kind) {
   const bool exact = kind == Kind::kArithmetic && finite && one_dtype && is_rounded_once(step);
   const bool moves_bytes = kind == Kind::kFill || kind == Kind::kCopy;
   step.sliceable |= in_step && (exact || (moves_bytes && (one_dtype || finite)));
+  if (step.sliceable || !value.device.is_cpu()) step.call.settings.threads.reset();
   if (finite && (exact || moves_bytes || kind == Kind::kDraw)) value.finite_as = step.target.dtype;
 }
 

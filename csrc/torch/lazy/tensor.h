@@ -13,9 +13,6 @@
 
 namespace memkit::lazy {
 
-// The one key above autograd that a tensor can carry without upsetting `new_tensor`.
-inline constexpr auto kTensorKey = c10::DispatchKey::PythonTLSSnapshot;
-
 // Guards all recipes and every change of a lazy storage's state. Recursive.
 class RecipeLock {
  public:

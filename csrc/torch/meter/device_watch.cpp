@@ -2,6 +2,7 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <cxxabi.h>
 #include <dlfcn.h>
 #include <link.h>
 
@@ -27,8 +28,9 @@ struct Account {
 };
 
 struct DeviceWatches {
-  std::atomic<bool> attached = false, any = false;
+  std::atomic<bool> attached = false, any = false, any_of_requests = false;
   std::vector<DeviceWatcher*> all;
+  std::map<BlockWatcher*, c10::DeviceIndex> of_requests;
   std::map<c10::DeviceIndex, Account> accounts;
 }& device_watches = *new DeviceWatches;
 
@@ -44,8 +46,19 @@ void settle(c10::Device device, Account& account, const c10::CachingAllocator::S
   account.bytes = bytes;
 }
 
+void report_request(const TraceEntry& entry) {
+  if (entry.action_ != TraceEntry::ALLOC && entry.action_ != TraceEntry::FREE_COMPLETED) return;
+  const auto* block = reinterpret_cast<const void*>(entry.addr_);
+  std::lock_guard lock(leaf_mutex());
+  for (auto [watcher, index] : device_watches.of_requests) {
+    if (index != entry.device_) continue;
+    entry.action_ == TraceEntry::ALLOC ? watcher->allocated(block, entry.size_) : watcher->freed(block, entry.size_);
+  }
+}
+
 // The statistics include a free by the time it is traced, but not yet an allocation.
 void on_trace(const TraceEntry& entry) {
+  if (device_watches.any_of_requests) report_request(entry);
   if (!device_watches.any || (entry.action_ != TraceEntry::ALLOC && entry.action_ != TraceEntry::FREE_REQUESTED))
     return;
   const c10::Device device(c10::kCUDA, entry.device_);
@@ -80,18 +93,23 @@ std::optional<size_t> slot_of_attach() {
   for (size_t index = kHeader; index < static_cast<ElfW(Sym)*>(symbol)->st_size / sizeof(void*); ++index) {
     if (!dladdr(table[index], &info) || !info.dli_sname) continue;
     const std::string_view name = info.dli_sname;
-    if (name.find("27attachAllocatorTraceTrackerESt8functionI") != name.npos) return index - kHeader;
+    if (name.find("27attachAllocatorTraceTrackerESt8functionIFvRK") != name.npos && name.ends_with("10TraceEntryEEE"))
+      return index - kHeader;
   }
   return std::nullopt;
 }
 
-}  // namespace
+// Whether the allocator's own virtual table starts with `CUDAAllocator`'s.
+bool starts_with_cuda_allocator(const std::type_info& type) {
+  if (std::string_view(type.name()) == "N3c104cuda20CUDACachingAllocator13CUDAAllocatorE") return true;
+  const auto* with_one_base = dynamic_cast<const abi::__si_class_type_info*>(&type);
+  return with_one_base && starts_with_cuda_allocator(*with_one_base->__base_type);
+}
 
-bool attach_to_cuda() try {
-  if (device_watches.attached) return true;
+bool attach() try {
   const auto slot = slot_of_attach();
-  if (!slot) return false;
   auto* allocator = c10::getDeviceAllocator(c10::kCUDA);
+  if (!slot || !starts_with_cuda_allocator(typeid(*allocator))) return false;
   using Attach = void (*)(c10::DeviceAllocator*, AllocatorTraceTracker);
   (*reinterpret_cast<Attach**>(allocator))[*slot](allocator, & on_trace);
   device_watches.attached = true;
@@ -99,6 +117,25 @@ bool attach_to_cuda() try {
   return true;
 } catch (const c10::Error&) {
   return false;
+}
+
+}  // namespace
+
+bool attach_to_cuda() {
+  static const bool attached = attach();
+  return attached;
+}
+
+void start_watching_requests(BlockWatcher& watcher, c10::Device device) {
+  std::lock_guard lock(leaf_mutex());
+  device_watches.of_requests[&watcher] = device.index();
+  device_watches.any_of_requests = true;
+}
+
+void stop_watching_requests(BlockWatcher& watcher) {
+  std::lock_guard lock(leaf_mutex());
+  device_watches.of_requests.erase(&watcher);
+  device_watches.any_of_requests = !device_watches.of_requests.empty();
 }
 
 void start_watching_devices(DeviceWatcher& watcher) {

@@ -6,6 +6,8 @@
 
 #include <c10/core/Device.h>
 
+#include "torch/meter/host_watch.h"
+
 namespace memkit::meter {
 
 // The calls come under `leaf_mutex`.
@@ -27,6 +29,10 @@ bool attach_to_cuda();
 
 void start_watching_devices(DeviceWatcher& watcher);
 void stop_watching_devices(DeviceWatcher& watcher);
+
+// The sizes that were asked for. A block that waits for another stream is freed when it can be used again.
+void start_watching_requests(BlockWatcher& watcher, c10::Device device);
+void stop_watching_requests(BlockWatcher& watcher);
 
 // Reports what is still owed through `grew`.
 void settle_devices();

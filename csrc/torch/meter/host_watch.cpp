@@ -16,7 +16,7 @@ struct Block {
 };
 
 struct Watch {
-  HostWatcher* watcher;
+  BlockWatcher* watcher;
   uint64_t first_serial;
 };
 
@@ -75,14 +75,14 @@ class WatchedAllocator final : public c10::Allocator {
 
 }  // namespace
 
-void start_watching(HostWatcher& watcher) {
+void start_watching(BlockWatcher& watcher) {
   std::lock_guard lock(watches.mutex);
   WatchedAllocator::install();
   watches.all.push_back({&watcher, watches.next_serial});
   watches.any = true;
 }
 
-void stop_watching(HostWatcher& watcher) {
+void stop_watching(BlockWatcher& watcher) {
   std::lock_guard lock(watches.mutex);
   std::erase_if(watches.all, [&](const Watch& watch) { return watch.watcher == &watcher; });
   watches.any = !watches.all.empty();

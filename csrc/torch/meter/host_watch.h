@@ -9,17 +9,17 @@
 namespace memkit::meter {
 
 // Hears of the blocks that are born while it is watching. The calls come under one lock, and must not allocate tensors.
-class HostWatcher {
+class BlockWatcher {
  public:
   virtual void allocated(const void* block, size_t nbytes) = 0;
   virtual void freed(const void* block, size_t nbytes) = 0;
 
  protected:
-  ~HostWatcher() = default;
+  ~BlockWatcher() = default;
 };
 
-void start_watching(HostWatcher& watcher);
-void stop_watching(HostWatcher& watcher);
+void start_watching(BlockWatcher& watcher);
+void stop_watching(BlockWatcher& watcher);
 
 // While it lives, `make_room` is called before each of this thread's allocations, and may free tensors.
 class BeforeHostAllocation {

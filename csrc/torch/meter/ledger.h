@@ -26,7 +26,7 @@ struct Statement {
   ByOwner born;   // What was live at the peak, of the blocks that the ledger saw being born.
   ByOwner older;  // And of the labelled storages that it did not.
   int64_t lazy_bytes = 0;
-  std::vector<Sample> samples;
+  std::vector<Sample> samples{};
 };
 
 // Used under `leaf_mutex`.
@@ -50,7 +50,7 @@ class Ledger {
     int64_t nbytes = 0;
     uint64_t birth = 0;
     Call maker;
-    std::optional<Label> label;
+    std::optional<Label> label{};
 
     Label classify(bool freed_by_backward) const;
   };
@@ -59,7 +59,7 @@ class Ledger {
   struct Older {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     int64_t nbytes;
-    Label label;
+    Label label{};
   };
 
   void record(int64_t change, double seconds, Place place);

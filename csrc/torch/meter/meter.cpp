@@ -1,47 +1,68 @@
 #include "torch/meter/meter.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/util/ScopeExit.h>
+
+#include "torch/meter/device_watch.h"
 
 namespace memkit::meter {
 namespace {
 
-c10::CachingAllocator::Stat requested_bytes(c10::Device device) {
-  return c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).requested_bytes[0];
+thread_local bool leaving_out = false;
+// For polled meters, by device index. Frees are not seen, so they then read a little low.
+std::array<std::atomic<int64_t>, 128> left_out;
+
+c10::CachingAllocator::Stat polled_bytes(c10::Device device) {
+  auto bytes = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).allocated_bytes[0];
+  bytes.current -= left_out[device.index()];
+  return bytes;
 }
+
+bool reports_blocks(c10::Device device) { return device.is_cpu() || (device.is_cuda() && attach_to_cuda()); }
 
 }  // namespace
 
-Meter::Meter(c10::Device device) : device_(device) {
-  if (device.is_cpu()) {
-    start_watching(*this);
-  } else {
-    const auto bytes = requested_bytes(device);
+Meter::Meter(c10::Device device) : device_(device), polled_(!reports_blocks(device)) {
+  if (polled_) {
+    const auto bytes = polled_bytes(device);
     start_ = bytes.current;
-    freed_before_ = bytes.allocated - bytes.current;
+    record_ = bytes.peak;
+  } else {
+    device.is_cpu() ? start_watching(*this) : start_watching_requests(*this, device);
   }
 }
 
 Meter::~Meter() {
-  if (device_.is_cpu()) stop_watching(*this);
+  if (!polled_) device_.is_cpu() ? stop_watching(*this) : stop_watching_requests(*this);
 }
 
-int64_t Meter::current() const {
-  return device_.is_cpu() ? current_.load() : requested_bytes(device_).current - start_;
-}
+int64_t Meter::current() const { return polled_ ? polled_bytes(device_).current - start_ : current_.load(); }
 
 int64_t Meter::take_peak() {
   overlooked_ = 0;
-  if (device_.is_cpu()) return peak_.exchange(current_);
-  // As if nothing had been freed since the last call.
-  const auto bytes = requested_bytes(device_);
-  const auto bound = bytes.allocated - std::exchange(freed_before_, bytes.allocated - bytes.current);
-  return std::clamp(bound, bytes.current, std::max(bytes.peak, bytes.current)) - start_;
+  if (!polled_) return peak_.exchange(current_);
+  const auto bytes = polled_bytes(device_);
+  const bool is_record = bytes.peak > std::exchange(record_, bytes.peak);
+  const int64_t now = bytes.current - start_;
+  return std::max(peak_.exchange(now), is_record ? bytes.peak - left_out[device_.index()] - start_ : now);
 }
 
-void Meter::allocated(const void*, size_t nbytes) {
+void Meter::leave_out(c10::Device device, c10::function_ref<void()> allocate) {
+  auto restore = c10::make_scope_exit([outer = std::exchange(leaving_out, true)] { leaving_out = outer; });
+  if (reports_blocks(device)) return allocate();
+  const int64_t before = polled_bytes(device).current;
+  allocate();
+  left_out[device.index()] += polled_bytes(device).current - before;
+}
+
+void Meter::allocated(const void* block, size_t nbytes) {
+  if (leaving_out) return;
+  blocks_.insert(block);
   peak_ = std::max(peak_.load(), (current_ += nbytes) + overlooked_);
 }
 
-void Meter::overlook(int64_t nbytes) { overlooked_ += nbytes; }
+void Meter::freed(const void* block, size_t nbytes) {
+  if (blocks_.erase(block)) current_ -= nbytes;
+}
 
 }  // namespace memkit::meter

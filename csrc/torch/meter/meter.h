@@ -1,6 +1,9 @@
+// The one reading of a peak that budgets and replay use, with the same meaning on every device.
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <atomic>
 
@@ -8,26 +11,34 @@
 
 namespace memkit::meter {
 
-// The bytes of tensor memory on one device, above what was there when the meter was made.
-class Meter final : HostWatcher {
+// The bytes that tensors and kernels have asked for on one device since the meter was made, and not given back.
+//
+// It hears of each block, so its peak is exact, and the allocator's own statistics stay the user's. An accelerator's
+// allocator that reports no blocks, such as cudaMallocAsync, is polled: then a kernel's workspace shows only when it
+// sets a new record for the process.
+class Meter final : BlockWatcher {
  public:
   explicit Meter(c10::Device device);
   Meter(const Meter&) = delete;
   ~Meter();
 
   int64_t current() const;
-  // The most since the last call. On an accelerator, whose own peak is the user's to reset, it is an upper bound.
+  // The most since the last call.
   int64_t take_peak();
   // The next peak counts these bytes, which have just been freed to make room, as if they were still there.
-  void overlook(int64_t nbytes);
+  void overlook(int64_t nbytes) { overlooked_ += nbytes; }
+  // The same device's meters leave out what `allocate` allocates on this thread: it is another budget's, or nobody's.
+  static void leave_out(c10::Device device, c10::function_ref<void()> allocate);
 
  private:
-  void allocated(const void*, size_t nbytes) override;
-  void freed(const void*, size_t nbytes) override { current_ -= nbytes; }
+  void allocated(const void* block, size_t nbytes) override;
+  void freed(const void* block, size_t nbytes) override;
 
   const c10::Device device_;
-  std::atomic<int64_t> current_ = 0, peak_ = 0, overlooked_ = 0;  // On the CPU.
-  int64_t start_ = 0, freed_before_ = 0;                          // On an accelerator.
+  const bool polled_;
+  std::atomic<int64_t> current_ = 0, peak_ = 0, overlooked_ = 0;
+  ska::flat_hash_set<const void*> blocks_;
+  int64_t start_ = 0, record_ = 0;  // If it is polled.
 };
 
 }  // namespace memkit::meter

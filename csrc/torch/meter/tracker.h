@@ -11,7 +11,7 @@
 namespace memkit::meter {
 
 // Made and stopped under the GIL.
-class Tracker final : HostWatcher, DeviceWatcher {
+class Tracker final : BlockWatcher, DeviceWatcher {
  public:
   Tracker();
   Tracker(const Tracker&) = delete;

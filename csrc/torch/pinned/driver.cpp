@@ -48,7 +48,9 @@ PageLock& page_lock() {
 
 bool is_capturing(c10::Stream stream) {
   int status = 0;
-  return stream.device_type() == c10::kCUDA && runtime_call("cudaStreamIsCapturing", stream.native_handle(), &status) &&
+  auto ask = [&](const char* name) { return runtime_call(name, stream.native_handle(), &status); };
+  // On ROCm, torch calls its devices CUDA too.
+  return stream.device_type() == c10::kCUDA && (ask("cudaStreamIsCapturing") || ask("hipStreamIsCapturing")) &&
          status != 0;
 }
 

@@ -1,7 +1,6 @@
 #include "torch/pinned/fences.h"
 
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/Event.h>
+#include "torch/event.h"
 
 namespace memkit::pinned {
 namespace {
@@ -11,18 +10,14 @@ class EventFences final : public FenceSource {
  public:
   std::unique_ptr<Fence> place(StreamId id) noexcept override try {
     c10::Stream stream(c10::Stream::UNSAFE, {c10::kCUDA, static_cast<c10::DeviceIndex>(id.device)}, id.id);
-    // Recording switches back to the current device, and would open it if this thread has never chosen one.
-    c10::DeviceGuard guard(stream.device());
-    auto fence = std::make_unique<EventFence>(*this, id.device, take_spare(id.device));
-    fence->event.record(stream);
-    return fence;
+    return std::make_unique<EventFence>(*this, id.device, record(stream));
   } catch (const std::exception&) {
     return nullptr;  // As at exit, when the driver has shut down.
   }
 
  private:
   struct EventFence final : Fence {
-    EventFence(EventFences& owner, int64_t device, c10::Event event)
+    EventFence(EventFences& owner, int64_t device, Event event)
         : owner(owner), device(device), event(std::move(event)) {}
 
     ~EventFence() override {
@@ -30,26 +25,28 @@ class EventFences final : public FenceSource {
       owner.spares_[device].push_back(std::move(event));
     }
 
-    bool passed() noexcept override try { return event.query(); } catch (const std::exception&) {
+    bool passed() noexcept override try { return event.passed(); } catch (const std::exception&) {
       return false;
     }
 
     EventFences& owner;
     int64_t device;
-    c10::Event event;
+    Event event;
   };
 
-  c10::Event take_spare(int64_t device) {
-    std::lock_guard lock(mutex_);
-    auto& spares = spares_[device];
-    if (spares.empty()) return c10::Event(c10::kCUDA);
-    c10::Event event = std::move(spares.back());
+  Event record(c10::Stream stream) {
+    std::unique_lock lock(mutex_);
+    auto& spares = spares_[stream.device_index()];
+    if (spares.empty()) return lock.unlock(), Event(stream);
+    Event event = std::move(spares.back());
     spares.pop_back();
+    lock.unlock();
+    event.record(stream);
     return event;
   }
 
   std::mutex mutex_;
-  std::map<int64_t, std::vector<c10::Event>> spares_;
+  std::map<int64_t, std::vector<Event>> spares_;
 };
 
 }  // namespace

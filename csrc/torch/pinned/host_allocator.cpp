@@ -3,6 +3,8 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <pthread.h>
 
+#include <thread>
+
 #include "torch/compat.h"
 #include "torch/current_stream.h"
 #include "torch/modes.h"
@@ -26,20 +28,30 @@ BlockPool& pool() {
 // What the pool has to put off because graphs are being captured, or have been.
 class Captures {
  public:
-  bool underway() const { return underway_; }
+  bool underway() {
+    if (!underway_) return false;
+    std::lock_guard lock(mutex_);
+    // Torch 2.11 does not report the end of a capture that fails. It reports a beginning just before the stream starts
+    // to capture, which only another thread can see.
+    std::erase_if(open_, [](Open& capture) {
+      const bool capturing = is_capturing(capture.stream);
+      capture.started |= capturing || capture.thread == std::this_thread::get_id();
+      return capture.started && !capturing;
+    });
+    return underway_ = !open_.empty();
+  }
 
   void begin(c10::MempoolId_t graphs) {
     std::unique_lock no_driver_calls(gate);
     std::lock_guard lock(mutex_);
-    open_.push_back(graphs);
+    open_.push_back({graphs, current_stream(device_with_context())});
     ++graph_pools_[graphs].users;
     underway_ = true;
   }
 
   void end(c10::MempoolId_t graphs) {
     std::lock_guard lock(mutex_);
-    auto found = std::ranges::find(open_, graphs);
-    if (found == open_.end()) found = std::ranges::find(open_, kUnknown);
+    auto found = std::ranges::find(open_, graphs, &Open::graphs);
     if (found != open_.end()) open_.erase(found);
     underway_ = !open_.empty();
   }
@@ -48,7 +60,7 @@ class Captures {
   bool hold_for_graph(void* address) {
     if (!pool().hold(address)) return false;
     std::lock_guard lock(mutex_);
-    graph_pools_[open_.empty() ? kUnknown : open_.back()].blocks.push_back(address);
+    graph_pools_[open_.empty() ? kUnknown : open_.back().graphs].blocks.push_back(address);
     return true;
   }
 
@@ -79,6 +91,12 @@ class Captures {
   std::shared_mutex gate;
 
  private:
+  struct Open {
+    c10::MempoolId_t graphs;
+    c10::Stream stream;
+    std::thread::id thread = std::this_thread::get_id();
+    bool started = false;
+  };
   struct GraphPool {
     int users = 0;
     std::vector<void*> blocks;
@@ -86,7 +104,7 @@ class Captures {
 
   std::mutex mutex_;
   std::atomic<bool> underway_ = false, any_postponed_ = false;
-  std::vector<c10::MempoolId_t> open_;
+  std::vector<Open> open_;
   std::map<c10::MempoolId_t, GraphPool> graph_pools_;
   std::vector<void*> postponed_;
 };

@@ -42,7 +42,7 @@ bool Pending::note_use(const c10::Storage& storage, c10::Stream stream) {
   if (*home == stream) return true;
   std::lock_guard lock(pending_mutex);
   auto& held =
-      live_.try_emplace(storage.unsafeGetStorageImpl(), storage, address, storage.nbytes(), *home).first->second;
+      live_.try_emplace(storage.unsafeGetStorageImpl(), Held{storage, address, storage.nbytes(), *home}).first->second;
   if (std::ranges::find(held.users, stream) == held.users.end()) held.users.push_back(stream);
   return held.address == address;
 }
@@ -69,7 +69,7 @@ void Pending::collect() {
       ++entry;
       continue;
     }
-    for (auto stream : held.users) held.done.emplace_back(stream.device_type()).record(stream);
+    for (auto stream : held.users) held.done.emplace_back(stream);
     if (resized) {
       wait_at_home(held);  // The old block is back with the allocator already.
     } else {
@@ -79,7 +79,7 @@ void Pending::collect() {
     entry = live_.erase(entry);
   }
   for (; !dead_.empty(); dead_.pop_front()) {
-    if (!std::ranges::all_of(dead_.front().done, &c10::Event::query)) {
+    if (!std::ranges::all_of(dead_.front().done, &Event::passed)) {
       if (dead_bytes_ <= bound_) break;
       wait_at_home(dead_.front());
     }

@@ -5,11 +5,12 @@
 // first waits for the other one. That costs overlap, so it is done only for what exceeds the bound.
 #pragma once
 
-#include <c10/core/Event.h>
 #include <c10/core/Storage.h>
 
 #include <deque>
 #include <unordered_map>
+
+#include "torch/event.h"
 
 namespace memkit::streams {
 
@@ -35,8 +36,8 @@ class Pending {
     const void* address;
     size_t nbytes;
     c10::Stream home;
-    std::vector<c10::Stream> users;
-    std::vector<c10::Event> done;  // Once it is dead: one for each user.
+    std::vector<c10::Stream> users{};
+    std::vector<Event> done{};  // Once it is dead: one for each user.
   };
 
   const size_t bound_;

@@ -13,7 +13,7 @@ namespace {
 
 struct Listing {
   int64_t taken = -1, given_back = -1;
-  std::map<uintptr_t, Segment> by_end;
+  std::map<uintptr_t, Segment> by_end{};
 
   std::optional<c10::Stream> find(uintptr_t address) const {
     auto found = by_end.upper_bound(address);

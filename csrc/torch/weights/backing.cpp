@@ -1,8 +1,8 @@
 #include "torch/weights/backing.h"
 
-#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
+#include "torch/event.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/evaluate.h"
 #include "torch/lazy/tensor.h"
@@ -22,9 +22,7 @@ at::Tensor tensor_in_file(std::shared_ptr<StableFile> file, int64_t offset, size
 
 void Backing::load_after(c10::Stream stream) const {
   if (stream.device().is_cpu()) return;
-  c10::Event queued(stream.device_type());
-  queued.record(stream);
-  queued.block(upload_);
+  Event(stream).block(upload_);
 }
 
 void Backing::load(const lazy::ValuePtr& value, const c10::Storage& into) const {

@@ -24,11 +24,6 @@ ForkSafeMutex offload_mutex;
 
 size_t padded(size_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
 
-// Batch norm and its relatives update their statistics without saying so in their schemas.
-bool may_write(const lazy::Call& call, const lazy::Operand& operand) {
-  return operand.written || call.op.schema().arguments()[operand.position.argument].name().starts_with("running_");
-}
-
 }  // namespace
 
 Offloader::Offloader(size_t budget, size_t prefetch, c10::Stream upload, std::shared_ptr<StableFile> scratch)
@@ -124,7 +119,7 @@ void Offloader::run(const lazy::Call& call, c10::function_ref<void()> body) {
     storages[i]->lend({weights_[wanted[i]].bytes.mutable_data(), device_});
   }
   for (const auto& operand : call.operands)
-    if (auto* storage = lazy::LazyStorage::of(operand.tensor); may_write(call, operand) && index_of_.contains(storage))
+    if (auto* storage = lazy::LazyStorage::of(operand.tensor); operand.written && index_of_.contains(storage))
       weights_[index_of_[storage]].written = true;
   body();
 }

@@ -1,0 +1,89 @@
+// The key is torch's (see keys.h), so our kernels go in front of torch's own, and call those whenever a negated view
+// needs them. Torch has one fallback there, which also serves operators that are defined later, and lets views and a
+// few others fall through.
+#include "torch/ops/below_autograd.h"
+
+#include "torch/compat.h"
+#include "torch/ops/arguments.h"
+#include "torch/ops/keys.h"
+
+namespace memkit::ops {
+namespace {
+
+using Fallbacks = std::array<c10::impl::AnnotatedKernel, c10::num_runtime_entries>;
+MEMKIT_EXPOSE(fallbacks_of, Fallbacks, c10::Dispatcher, backendFallbackKernels_);
+
+thread_local Interceptor* current_interceptor = nullptr;
+c10::KernelFunction& torchs_fallback = *new c10::KernelFunction;
+
+template <bool kResolvesNegation>
+void kernel_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const Intercepted call{op, keys, *stack, kResolvesNegation};
+  // These layers lie below us, and call the operator again from the top, on the tensors that they have unwrapped.
+  constexpr c10::DispatchKeySet kUnwrappers(
+      {c10::DispatchKey::FuncTorchDynamicLayerBackMode, c10::DispatchKey::Functionalize});
+  if (!current_interceptor || keys.has_any(kUnwrappers)) return call.run();
+  auto* interceptor = current_interceptor;
+  InterceptGuard inner_calls_unseen(nullptr);
+  interceptor->intercept(call);
+}
+
+bool falls_through(const c10::OperatorHandle& op) {
+  return op.dumpComputedTable().find(c10::str(kTapeKey, ": fallthrough")) != std::string::npos;
+}
+
+}  // namespace
+
+void Intercepted::run() const {
+  bool negated = false;
+  if (resolves_negation)
+    for_each_tensor(arguments_of(op, stack), [&](const at::Tensor& tensor, Position) { negated |= tensor.is_neg(); });
+  negated ? torchs_fallback.callBoxed(op, keys, &stack) : op.redispatchBoxed(below(kTapeKey, keys), &stack);
+}
+
+void install_interceptor_kernels() {
+  // Never unregistered: operators run after every destructor.
+  [[maybe_unused]] static auto* registrations = [] {
+    auto& dispatcher = c10::Dispatcher::singleton();
+    auto& fallback = fallbacks_of(dispatcher)[c10::getDispatchTableIndexForDispatchKey(kTapeKey)];
+    TORCH_CHECK(comes_before(c10::DispatchKey::ADInplaceOrView, kTapeKey) &&
+                    comes_before(kTapeKey, c10::DispatchKey::Python) && fallback.kernel.isValid() &&
+                    !fallback.kernel.isFallthrough(),
+                "the dispatch key ", kTapeKey, " is not between autograd and dispatch modes, or has no fallback.");
+    std::vector<c10::OperatorName> passed_by;
+    for (const auto& name : dispatcher.getRegistrationsForDispatchKey(kTapeKey)) {
+      const auto op = dispatcher.findSchema(name);
+      if (op && falls_through(*op)) {
+        passed_by.push_back(name);
+      } else {
+        TORCH_CHECK(name.getNamespace() != "aten", name, " has a kernel of its own for the dispatch key ", kTapeKey);
+      }
+    }
+
+    compat::WithoutWarnings overriding_is_meant;
+    auto* handles = new std::vector<c10::RegistrationHandleRAII>;
+    // The dispatcher replaces a kernel when asked, but refuses to replace a fallback.
+    torchs_fallback = std::exchange(fallback, {}).kernel;
+    handles->push_back(dispatcher.registerFallback(
+        kTapeKey, c10::KernelFunction::makeFromBoxedFunction<&kernel_below_autograd<true>>(), "torch-memkit"));
+    const auto passing = c10::KernelFunction::makeFromBoxedFunction<&kernel_below_autograd<false>>();
+    for (const auto& name : passed_by)
+      handles->push_back(dispatcher.registerImpl(name, kTapeKey, passing, {}, {}, "torch-memkit"));
+    return handles;
+  }();
+}
+
+InterceptGuard::InterceptGuard(Interceptor* interceptor)
+    : outer_(std::exchange(current_interceptor, interceptor)),
+      outer_key_(c10::impl::tls_is_dispatch_key_included(kTapeKey)) {
+  c10::impl::tls_set_dispatch_key_included(kTapeKey, interceptor != nullptr);
+}
+
+InterceptGuard::~InterceptGuard() {
+  current_interceptor = outer_;
+  c10::impl::tls_set_dispatch_key_included(kTapeKey, outer_key_);
+}
+
+bool InterceptGuard::active() { return current_interceptor != nullptr; }
+
+}  // namespace memkit::ops

@@ -1,0 +1,44 @@
+// Seeing one thread's operators below autograd, just before their kernels run.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace memkit::ops {
+
+// An operator on its way to its kernel.
+struct Intercepted {
+  const c10::OperatorHandle& op;
+  c10::DispatchKeySet keys;
+  torch::jit::Stack& stack;
+  bool resolves_negation;  // Whether torch has work to do at our key, should an argument be a negated view.
+
+  void run() const;
+};
+
+class Interceptor {
+ public:
+  // Must run the call. What that calls in turn is not intercepted.
+  virtual void intercept(const Intercepted& call) = 0;
+
+ protected:
+  ~Interceptor() = default;
+};
+
+// Once, for good. Raises, having changed nothing, if this version of torch does not allow it.
+void install_interceptor_kernels();
+
+// While it lives, this thread's operators go to `interceptor`, or with null to nobody. The kernels must be installed.
+class InterceptGuard {
+ public:
+  explicit InterceptGuard(Interceptor* interceptor);
+  InterceptGuard(const InterceptGuard&) = delete;
+  ~InterceptGuard();
+
+  static bool active();
+
+ private:
+  Interceptor* outer_;
+  bool outer_key_;
+};
+
+}  // namespace memkit::ops

@@ -1,0 +1,87 @@
+// What ATen's operators do that their schemas and tags leave unsaid.
+//
+// `facts.cpp` reads this table, and so does `torch_memkit/_operators.py`, as text, since some tools need no compiler.
+// A word that ends in a colon names a fact, and the words after it are the operators of which that is true:
+//
+//   add           every overload         add+   with its in-place form, add_
+//   div.Scalar    one overload           add*   every name that starts so
+//   arange.       the overload that has no name
+#pragma once
+
+namespace memkit::ops {
+
+inline constexpr const char* kOperatorTable = R"table(
+# --- What it reads and writes.
+
+# Its result is uninitialized, and often filled by a kernel that the dispatcher never sees.
+leaves_uninitialized: empty* new_empty*
+# Of its argument it reads the shape alone.
+reads_only_shapes:
+  empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_empty_strided new_zeros new_ones new_full
+# It writes its target without reading it.
+overwrites:
+  fill_ zero_ copy_ _foreach_zero_ uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ log_normal_ geometric_
+# In training it writes `running_mean` and `running_var`, or `dropout_state`, without saying so.
+updates_state:
+  batch_norm instance_norm _batch_norm_impl_index native_batch_norm cudnn_batch_norm miopen_batch_norm
+  batch_norm_gather_stats* batch_norm_update_stats _cudnn_rnn miopen_rnn
+# Its result shares memory with its input, or does at times, without saying so.
+returns_alias: _unsafe_view dequantize lift set+ unsafe_split unsafe_split_with_sizes
+# It touches no bytes.
+handles_metadata:
+  alias detach+ view _unsafe_view _reshape_alias as_strided+ expand permute t+ transpose+ select slice squeeze+
+  unsqueeze+ split split_with_sizes unsafe_split unsafe_split_with_sizes unbind diagonal unfold view_as_real
+  view_as_complex lift_fresh is_same_size is_set_to
+# It reads nothing outside its arguments' own elements, and writes nothing.
+reads_only_elements:
+  _local_scalar_dense equal any all sum mean std var max min amax amin aminmax argmax argmin linalg_vector_norm
+  mm mv addmm dot
+
+# --- Whether a second run gives the same bits. The lists follow `torch.use_deterministic_algorithms`.
+
+# It depends on more than its arguments and a generator.
+has_outside_state: _cudnn_rnn* miopen_rnn* _cudnn_init_dropout_state from_file
+# Where indices repeat, threads race. On the CPU too.
+races_on_indices: index_put+ _index_put_impl+ _unsafe_index_put put+ index_copy+ max_unpool*
+# On an accelerator, atomic additions or ties land in any order. So they do in most operators named "backward".
+races_on_accelerator:
+  index_add+ index_reduce+ scatter* bincount histc median.dim median.dim_values nanmedian.dim nanmedian.dim_values
+  kthvalue nll_loss_forward nll_loss2d_forward
+# The same, but only for floating-point numbers.
+scans: cumsum+ cumprod+ logcumsumexp _logcumsumexp
+# cuDNN chooses its algorithm.
+convolves: convolution _convolution cudnn_convolution* miopen_convolution*
+# cuBLAS runs it, and takes a workspace.
+multiplies_matrices: mm addmm+ _addmm_activation bmm baddbmm+ addbmm+ mv addmv+ dot vdot _scaled_mm* _grouped_mm _int_mm
+
+# --- How it makes its values.
+
+allocates: empty.memory_format empty_strided
+# It allocates, then calls other operators to fill that.
+allocates_and_fills:
+  zeros ones full rand randn randint normal.float_float empty_permuted empty_like zeros_like ones_like full_like
+  rand_like randn_like randint_like new_empty new_empty_strided new_zeros new_ones new_full
+# A factory whose size follows from its arguments.
+makes_sequence: arange. arange.start arange.start_step linspace. logspace. eye. eye.m
+# It allocates, then calls `copy_`.
+allocates_and_copies: clone _to_copy
+fills_with_constant: fill_ zero_
+# It draws a fixed count of random numbers for each element, in order.
+draws_in_order: uniform_ normal_
+# It fills its target with random numbers, and the count of draws is not known ahead.
+draws_in_any_way: random_ bernoulli_.float exponential_ cauchy_ log_normal_ geometric_
+# Pointwise, and rounded the same in vector and in scalar code.
+arithmetic: add+ sub+ mul+ div.Tensor div_.Tensor div.Scalar div_.Scalar neg+
+# Pointwise, with errors that depend on dtypes, shapes and scalars, and never on the elements.
+pointwise:
+  rsub abs+ sign+ sqrt+ rsqrt+ reciprocal+ pow+ exp+ exp2+ expm1+ log+ log2+ log10+ log1p+ sin+ cos+ tan+ tanh+
+  sigmoid+ erf+ erfinv+ floor+ ceil+ round+ trunc+ relu+ clamp+ clamp_min+ clamp_max+ maximum minimum lerp+
+  addcmul+ addcdiv+ eq ne lt le gt ge logical_not logical_and logical_or bitwise_not+ bitwise_and+ bitwise_or+
+  where.self masked_fill.Scalar masked_fill_.Scalar
+# Any other that initializers use, and that reads only its arguments' own elements.
+rearranges:
+  cat stack repeat flip roll tril+ triu+ index.Tensor index_select index_put_ index_fill_ constant_pad_nd
+  eye.out eye.m_out linalg_qr geqrf linalg_householder_product
+)table";
+
+}  // namespace memkit::ops
