@@ -12,7 +12,18 @@ import psutil
 import torch
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-NAMES = ["lazy", "weights", "pinned", "loader", "transfer", "checkpoint", "schedule", "replay", "tracking"]
+NAMES = [
+    "lazy",
+    "weights",
+    "pinned",
+    "loader",
+    "transfer",
+    "gpu_training",
+    "checkpoint",
+    "schedule",
+    "replay",
+    "tracking",
+]
 NEED_CUDA = {"pinned", "loader"}
 # The emulator's race check would add to the CPU time that these measure.
 UNCHECKED = {**os.environ, "CUDA_EMULATOR_UNCHECKED": "1"}

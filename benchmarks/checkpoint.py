@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint_sequential
 import torch_memkit as memkit
 from benchmarks.measure import IMAGES, MiB, counted_flops, interleaved_medians, print_table, profiled_peak, seconds
 from examples import lora_trainer
-from torch_memkit import _native
+from torch_memkit._native import _C
+from torch_memkit._native.records import ChainForward, ChainStage, ChainWay
 
 Change = Callable[[nn.Module], Any]
 OURS, THEIRS = "auto_checkpoint", "transformers"
@@ -159,12 +160,12 @@ def lora() -> None:
 
 def solver_row(count: int) -> list[object]:
     """Unequal stages, and a fifth of the memory that keeping everything takes."""
-    native, stages = _native.extension(), []
+    stages = []
     for cost, size in torch.randint(1, 100, (count, 2)).tolist():
-        forward = native.ChainForward(cost, 2 * size, 2 * size)
-        stages.append(native.ChainStage(forward, size, size, [native.ChainWay(forward, 4 * size, 0, 6 * size, True)]))
-    assert native.solve_chain(stages, 40 * count) is not None
-    return [count, f"{seconds(lambda: native.solve_chain(stages, 40 * count)):.2f}"]
+        forward = ChainForward(cost, 2 * size, 2 * size)
+        stages.append(ChainStage(forward, size, size, [ChainWay(forward, 4 * size, 0, 6 * size, True)]))
+    assert _C.solve_chain(stages, 40 * count) is not None
+    return [count, f"{seconds(lambda: _C.solve_chain(stages, 40 * count)):.2f}"]
 
 
 def main() -> None:

@@ -47,9 +47,15 @@ def overlap(size: int, width: int, rounds: int) -> list[tuple[object, ...]]:
     return [(name, f"{time / 20 * 1e3:.2f}", f"{time / times['no copy']:.2f}×") for name, time in times.items()]
 
 
-def main() -> None:
-    if controls.ACTIVE or not torch.cuda.is_available():
+def has_real_gpu() -> bool:
+    real = torch.cuda.is_available() and not controls.ACTIVE
+    if not real:
         print("No figures: this needs a real GPU, since the emulator's times would mean nothing.")
+    return real
+
+
+def main() -> None:
+    if not has_real_gpu():
         return
     rows = [row for size in (1, 16, 256) for row in bandwidth(size * MiB, 21)]
     print_table("Copy bandwidth", ("MiB", "Host memory", "Upload GB/s", "Download GB/s"), rows)

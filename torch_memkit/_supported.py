@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
@@ -49,13 +49,13 @@ def _failure(tool: str, of_extension: bool) -> str | None:
     from torch_memkit._compat.assumptions import BY_TOOL
 
     plain, native = BY_TOOL[tool]
-    checks: list[Callable[[], None]] = plain
     if of_extension:
-        checks = [functools.partial(check, _native.extension()) for check in native]
+        _native.extension()
+    checks = native if of_extension else plain
     # A new thread has none of the caller's modes: grad, inference, autocast, a default device, or our own.
     with ThreadPoolExecutor(1) as thread:
         error = next(filter(None, (thread.submit(check).exception() for check in checks)), None)
-    return error and _message(tool, error)
+    return None if error is None else _message(tool, error)
 
 
 def _message(tool: str, error: BaseException) -> str:

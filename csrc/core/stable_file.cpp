@@ -69,20 +69,16 @@ class LeaseKeeper {
   std::vector<std::weak_ptr<StableFile>> files_;
 };
 
-StableFile::StableFile(int descriptor, std::string name, bool watched)
-    : name_(std::move(name)), descriptor_(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)), watched_(watched) {
+StableFile::StableFile(int descriptor, std::string name)
+    : name_(std::move(name)), descriptor_(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)) {
   if (descriptor_ < 0 || fstat(descriptor_, &identity_))
     throw std::system_error(errno, std::generic_category(), "cannot keep " + name_ + " open");
 }
 
 std::shared_ptr<StableFile> StableFile::watch(int descriptor, std::string name) {
-  std::shared_ptr<StableFile> file(new StableFile(descriptor, std::move(name), true));
+  std::shared_ptr<StableFile> file(new StableFile(descriptor, std::move(name)));
   LeaseKeeper::lease(file);
   return file;
-}
-
-std::shared_ptr<StableFile> StableFile::scratch(int descriptor, std::string name) {
-  return std::shared_ptr<StableFile>(new StableFile(descriptor, std::move(name), false));
 }
 
 StableFile::~StableFile() {
@@ -103,14 +99,6 @@ void StableFile::read(void* into, size_t size, int64_t offset) const {
   // Afterwards, so that a write during the read is seen too.
   if (done < size || !unchanged())
     throw std::runtime_error(name_ + " has changed since weights were bound to it. Call memkit.lazy_load() again.");
-}
-
-void StableFile::write(const void* from, size_t size, int64_t offset) {
-  for (size_t done = 0; done < size;) {
-    const ssize_t count = pwrite(descriptor_, static_cast<const char*>(from) + done, size - done, offset + done);
-    if (count < 0 && errno != EINTR) throw std::system_error(errno, std::generic_category(), "cannot write " + name_);
-    done += std::max<ssize_t>(count, 0);
-  }
 }
 
 bool StableFile::unchanged() const {

@@ -14,25 +14,23 @@ namespace memkit {
 // Where no lease is to be had, a change is noticed by the size and the modification time.
 class StableFile {
  public:
-  // Both take a duplicate of `descriptor`. A scratch file is one that only this object writes.
+  // Takes a duplicate of `descriptor`.
   static std::shared_ptr<StableFile> watch(int descriptor, std::string name);
-  static std::shared_ptr<StableFile> scratch(int descriptor, std::string name);
   ~StableFile();
 
-  // These throw std::runtime_error, with the file's name and the cause.
+  // Throws std::runtime_error, with the file's name and the cause.
   void read(void* into, size_t size, int64_t offset) const;
-  void write(const void* from, size_t size, int64_t offset);
 
  private:
   friend class LeaseKeeper;
 
-  StableFile(int descriptor, std::string name, bool watched);
+  StableFile(int descriptor, std::string name);
   bool unchanged() const;
   void move_to_private_copy();
 
   const std::string name_;
   const int descriptor_;
-  bool watched_;
+  bool watched_ = true;  // Until it is our private copy.
   pid_t leased_by_ = 0;
   struct stat identity_;
   mutable std::shared_mutex mutex_;

@@ -12,7 +12,18 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_memkit as memkit
 from benchmarks.measure import profiled_peak
-from tests.checkpoint.support import BATCH, Block, Lambda, backward_of, batch, blocks, compare, fresh, usual_step
+from tests.checkpoint.support import (
+    BATCH,
+    Block,
+    Lambda,
+    backward_of,
+    batch,
+    blocks,
+    compare,
+    fresh,
+    smallest_budget,
+    usual_step,
+)
 from tests.support import MiB, assert_same
 
 
@@ -308,3 +319,29 @@ def test_compiled_layers_inside_the_model():
 
     usual_step(fresh(build), 0)
     compare(build, share=0.8, predicts=False)
+
+
+def test_negated_views_keep_their_sign():
+    compare(lambda: blocks(lambda: Lambda(lambda x: torch.complex(x, x.sin()).conj().imag.exp())))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_writes_to_repeated_indices_are_recomputed_only_on_one_thread(threads):
+    def build():
+        return blocks(lambda: Lambda(lambda x: x.index_put((torch.arange(256) // 2,), x, accumulate=True)))
+
+    torch.set_num_threads(threads)
+    plan = memkit.auto_checkpoint(fresh(build), smallest_budget(build), BATCH)
+    assert ("index_put" in str(plan).partition("Recomputed:")[2]) == (threads == 1)
+
+
+def test_flushing_denormals_is_as_in_the_forward_pass():
+    def step(model, _):
+        torch.set_flush_denormal(True)
+        try:
+            loss = model(BATCH).square().mean()
+        finally:
+            torch.set_flush_denormal(False)
+        return backward_of(loss)
+
+    compare(lambda: blocks(lambda: Lambda(lambda x: (x * 1e-38 * 1e38).sin())), step)

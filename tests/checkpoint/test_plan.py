@@ -101,6 +101,13 @@ def test_new_shapes_are_planned_once_each(monkeypatch):
     assert steps[0].extra_flops == 0 < steps[1].extra_flops < steps[2].extra_flops
 
 
+def test_the_peak_of_a_new_shape_is_not_passed_off_as_the_budget():
+    model = fresh(blocks)
+    plan = memkit.auto_checkpoint(model, 3 * MiB)
+    actual = profiled_peak(lambda: usual_step(model, 0))
+    assert plan.predicted_peak == pytest.approx(actual, rel=0.02) and plan.predicted_peak != 3 * MiB
+
+
 def test_autocast_may_come_and_go():
     def step(model, index):
         with torch.autocast("cpu", enabled=index % 2 == 1):

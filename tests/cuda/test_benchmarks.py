@@ -1,7 +1,12 @@
-from benchmarks import transfer
+from benchmarks import gpu_training, transfer
 from tests.support import MiB
 
 
 def test_the_transfer_benchmark_is_ready_for_a_gpu():
     assert [row[1] for row in transfer.bandwidth(MiB, 1)] == ["pageable", "torch's pinned", "memkit.pin", "memkit.pin_"]
     assert [row[0] for row in transfer.overlap(MiB, 8, 1)][::3] == ["no copy", "memkit.to_device"]
+
+
+def test_the_training_benchmark_is_ready_for_a_gpu():
+    rows = gpu_training.rows(128, 4, (4, 128), 1)
+    assert len(rows) == 5 and int(rows[2][1]) < int(rows[0][1])

@@ -81,3 +81,19 @@ def test_a_first_touch_during_graph_capture_raises():
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="during graph capture"):
         tensor + 1
     assert holds(tensor, 1)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda model: memkit.materialize(list(model.parameters()), device="cuda"),
+        lambda model: memkit.offload_weights(model, "1GiB", device="cuda"),
+    ],
+    ids=["materialize", "offload_weights"],
+)
+def test_gradients_move_with_their_weights(move):
+    model, expected = both_ways(lambda: nn.Linear(9, 9))
+    for each in (model, expected):
+        each(torch.ones(9)).sum().backward()
+    move(model)
+    assert_same(model.weight.grad, expected.cuda().weight.grad)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils import data
 
 import torch_memkit as memkit
-from tests.cuda.support import delay, emulator_only, holds, on_device, stalled
+from tests.cuda.support import delay, emulator_only, holds, on_device, racing, stalled
 from tests.cuda_emulator.controls import count
 from tests.data import datasets
 from tests.data.datasets import Samples, arena_bytes
@@ -85,8 +85,8 @@ def test_many_short_epochs_on_a_device_keep_memory_flat():
         for _ in range(number):
             for batch in loader:
                 assert batch.is_cuda
+            torch.cuda.synchronize()  # A device that falls further behind needs more blocks.
         gc.collect()
-        torch.cuda.synchronize()
         memkit.pinned.empty_cache()
         return count("pinned_bytes"), torch.cuda.memory_reserved(), arena_bytes()
 
@@ -160,8 +160,9 @@ def test_steps_wait_for_uploads_and_uploads_leave_steps_their_memory(slow, prote
     values = [70 + 10 * protected + step for step in range(6)]
     targets = [on_device(0) for _ in values]
     delay(h2d_stream() if slow == "upload" else torch.cuda.current_stream())
-    for target, batch in zip(targets, memkit.prefetch([torch.ones(1024) * v for v in values], "cuda"), strict=True):
-        target.copy_(batch)
+    with racing(not protected):
+        for target, batch in zip(targets, memkit.prefetch([torch.ones(1024) * v for v in values], "cuda"), strict=True):
+            target.copy_(batch)
     assert all(map(holds, targets, values)) == protected
 
 

@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from expecttest import assert_expected_inline
 
 import torch_memkit as memkit
 from tests.cuda.support import active_blocks, emulator_only, holds, locked_bytes, on_device, racing, stalled
@@ -121,12 +120,9 @@ def test_at_the_limit_the_cache_goes_first_and_then_the_error_has_the_numbers():
         del copied
         with pytest.raises(torch.OutOfMemoryError) as error:
             pinned_bytes(10 * MiB)
-    assert_expected_inline(
-        str(error.value).replace(". ", ".\n").replace(", and", ",\nand"),
-        """\
-cannot pin 10 MiB: 100 MiB of the 100 MiB limit is in use, 20 MiB of it by unfinished copies,
-and 0 bytes more lie in gaps that are too small.
-Drop pinned tensors or raise memkit.pinned.set_limit().""",
+    assert str(error.value) == (
+        "cannot pin 10 MiB: 100 MiB of the 100 MiB limit is in use, 20 MiB of it by unfinished copies, and 0 bytes "
+        "more lie in gaps that are too small. Drop pinned tensors or raise memkit.pinned.set_limit()."
     )
     torch.cuda.synchronize()
     assert pinned_bytes(10 * MiB).is_pinned() and kept.is_pinned()
@@ -188,6 +184,18 @@ def test_pinning_during_graph_capture_succeeds_and_replays_see_their_blocks():
     assert active_blocks() == 0
 
 
+def test_a_capture_that_fails_does_not_hold_the_pool_up():
+    run_python("""
+        import pytest
+
+        kept, graph = memkit.pin(torch.ones(9)), torch.cuda.CUDAGraph()
+        with pytest.raises(RuntimeError), torch.cuda.stream(torch.cuda.Stream()), torch.cuda.graph(graph):
+            torch.cuda.current_stream().synchronize()
+        del kept
+        assert memkit.pinned.stats()["active_requests.current"] == 0
+    """)
+
+
 def test_the_first_use_of_the_pool_may_fall_inside_a_capture():
     run_python("""
         from tests.cuda.support import holds, on_device
@@ -226,6 +234,22 @@ def test_a_rank_on_gpu_3_opens_no_context_on_gpu_0():
             tensors[0].to("cuda", non_blocking=True)
             on_device_0.submit(tensors.clear).result()
             on_device_0.submit(memkit.pinned.empty_cache).result()
+
+            with memkit.lazy_alloc():
+                model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+            memkit.offload_weights(model, 40_000, device="cuda:3")
+
+            def bounded():
+                x, side = torch.ones(64, device="cuda:3"), torch.cuda.Stream(3)
+                side.wait_stream(torch.cuda.default_stream(3))
+                with memkit.stream_safe(0):
+                    memkit.record_stream(x, side)
+                    del x
+                    torch.ones(1).neg()
+
+            for _ in range(3):
+                model(torch.ones(64, device="cuda:3"))
+            on_device_0.submit(bounded).result()
         assert count("contexts") == 1 << 3, count("contexts")
     """
     run_python(script, CUDA_EMULATOR_DEVICES="4")

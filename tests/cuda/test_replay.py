@@ -41,3 +41,11 @@ def test_a_tensor_too_large_for_the_device_is_refused(tmp_path):
     huge = Tensor(1, torch.cuda.mem_get_info()[1], device="cuda:0")
     with pytest.raises(torch.OutOfMemoryError, match=r"node 2 .* free on cuda:0"):
         memkit.replay(write(tmp_path, ("neg_", [huge], [huge])))
+
+
+def test_the_users_peak_statistics_stay(tmp_path):
+    path = record(tmp_path / "trace.json", lambda: torch.ones(8, device="cuda").neg())
+    torch.empty(64 * MiB, device="cuda")
+    before = torch.cuda.max_memory_allocated()
+    assert memkit.replay(path).peak_bytes == 64
+    assert torch.cuda.max_memory_allocated() == before

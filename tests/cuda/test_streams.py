@@ -239,3 +239,25 @@ def test_an_upload_waits_for_the_download_of_the_same_tensor(protected):
     with torch.cuda.stream(torch.cuda.Stream()):
         back = memkit.to_device(host, "cuda", non_blocking=True)
     assert holds(back, 51 + protected) == protected
+
+
+def test_a_pinned_source_with_gaps_is_gathered_only_after_its_download():
+    tensor = on_device(61)
+    delay(stream_for("d2h"))
+    host = memkit.to_device(tensor, "cpu", non_blocking=True)
+    assert holds(memkit.to_device(host[::2], "cuda", non_blocking=True), 61)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [memkit.to_device, lambda boxes, device: next(iter(memkit.prefetch([boxes], device)))],
+    ids=["to", "prefetch"],
+)
+def test_a_subclass_keeps_its_attributes(move):
+    from torchvision.tv_tensors import BoundingBoxes
+
+    boxes = BoundingBoxes(torch.rand(3, 4), format="XYWH", canvas_size=(5, 7))
+    for device in ("cuda", "cpu"):
+        expected, boxes = boxes.to(device), move(boxes, device)
+        assert (type(boxes), boxes.canvas_size) == (BoundingBoxes, (5, 7))
+        assert_same(boxes.data, expected.data)

@@ -64,3 +64,24 @@ def test_weights_travel_through_pinned_memory_only(models):
     pageable, pinned = count("pageable_copies"), count("pinned_copies")
     models[0](inputs)
     assert count("pageable_copies") == pageable and count("pinned_copies") >= pinned + 16
+
+
+@emulator_only
+def test_a_steady_training_step_never_makes_the_host_wait(models):
+    model, resident = models
+    memkit.offload_weights(model, 3 * LAYER, device="cuda")
+    inputs = torch.randn(2, 512).cuda()
+
+    def steps(net, number):
+        torch.manual_seed(number)
+        for _ in range(number):
+            net(inputs).square().mean().backward()
+            torch.optim.SGD(net.parameters(), 0.1, foreach=False).step()
+
+    steps(model, 3)
+    syncs, written, pinned = count("host_syncs"), count("downloaded_bytes"), count("pinned_bytes")
+    steps(model, 12)
+    assert (count("host_syncs"), count("pinned_bytes")) == (syncs, pinned)
+    assert count("downloaded_bytes") - written >= 12 * 5 * LAYER
+    steps(resident, 3), steps(resident, 12)
+    assert_same_module(model, resident)

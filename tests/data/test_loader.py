@@ -235,3 +235,13 @@ def test_with_no_compiler_it_warns_once_and_is_torchs_loader(tmp_path):
         assert [batch.tolist() for _ in range(2) for batch in loader] == [[0, 1], [2, 3]] * 2
     """
     assert run_python(script, CXX="none", TORCH_MEMKIT_CACHE=str(tmp_path)).stderr.count("torch-memkit build") == 1
+
+
+def test_under_a_limit_on_file_sizes_it_is_torchs_loader():
+    run_python("""
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))
+        data = torch.randn(4, 20_000)
+        assert torch.equal(torch.cat(list(memkit.DataLoader(data, 2, num_workers=1))), data)
+    """)

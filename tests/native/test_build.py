@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -50,12 +51,15 @@ def test_a_build_killed_halfway_does_no_harm(sources):
     (sources.parent / "hold").unlink()
     assert not build.library_path(sources).exists()
     library = build.build(sources)
-    assert {path.suffix for path in library.parent.iterdir()} <= {".so", ".lock"}
+    assert {path.suffix for path in library.parent.iterdir()} <= {".so", ".lock", ""} and not list(
+        library.parent.glob("*.build-*")
+    )
 
 
 def test_a_hit_needs_no_compiler_and_survives_a_move(sources, tmp_path, monkeypatch):
     library = build.build(sources)
     library.with_suffix(".lock").unlink(missing_ok=True)
+    shutil.rmtree(library.parent / "objects")
     moved = library.parent.rename(tmp_path / "elsewhere")
     monkeypatch.setenv(build.CACHE_VARIABLE, str(moved))
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -69,6 +73,37 @@ def test_other_sources_or_another_torch_miss(sources, monkeypatch):
     monkeypatch.setattr(torch.version, "git_version", "0" * 40)
     paths.add(build.library_path(sources))
     assert len(paths) == 3
+
+
+def test_an_edit_compiles_only_the_folders_that_read_the_file(sources):
+    def compilations():
+        (sources.parent / "calls").write_text("")
+        build.build(sources)
+        return len((sources.parent / "calls").read_text()) - 1  # One call links.
+
+    for name in ("first", "second"):
+        (sources / name).mkdir()
+        (sources / name / "code.cpp").write_text(f'#include "first/inner.h"\nint {name}() {{ return 1; }}')
+    (sources / "first" / "inner.h").write_text('#include "shared.h"')
+    (sources / "shared.h").write_text("")
+    assert compilations() == 3
+    (sources / "second" / "code.cpp").write_text('#include "first/inner.h"\nint second() { return 2; }')
+    assert compilations() == 1
+    (sources / "shared.h").write_text("// Changed.")
+    assert compilations() == 2
+
+
+def test_threads_that_start_together_find_the_same_build():
+    script = """
+        import sysconfig
+        from concurrent.futures import ThreadPoolExecutor
+        from torch_memkit._native import build
+
+        expected = build.library_path()
+        sysconfig._CONFIG_VARS = {}  # As a thread sees it while another fills it.
+        assert set(ThreadPoolExecutor(4).map(lambda _: build.library_path(), range(4))) == {expected}
+    """
+    run_python(script)
 
 
 def test_failures_name_their_cause(sources, monkeypatch):

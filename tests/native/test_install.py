@@ -27,7 +27,7 @@ print(os.path.realpath(torch.__file__))
 @pytest.fixture
 def repository(tmp_path):
     folder = tmp_path / "repository"
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist", "build"))
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
         subprocess.run(["git", *command], cwd=folder, check=True)
@@ -51,7 +51,12 @@ def install(requirement, folder):
 
 
 def outside(**changes):
-    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | changes
+    """With no constraints from this machine's settings, which could ask for another torch."""
+    return (
+        {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        | {"PIP_CONSTRAINT": os.devnull}
+        | changes
+    )
 
 
 def test_a_wheel_carries_all_that_a_build_reads(repository, tmp_path):

@@ -32,6 +32,18 @@ def test_every_call_works_and_there_is_one_warning():
     assert run_python(script, CUDA_VISIBLE_DEVICES="").stderr.count("no accelerator") == 1
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "memkit.pin(torch.ones(1))",
+        "with memkit.pinned_alloc(): pass",
+        "next(iter(torch.utils.data.DataLoader([1], collate_fn=memkit.collate)))",
+    ],
+)
+def test_the_warning_points_at_the_users_line(line):
+    assert "<string>:2: UserWarning: torch-memkit found no accelerator" in run_python(line).stderr
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_pin_still_copies_and_keeps_strides(name):
     source = LAYOUTS[name]()

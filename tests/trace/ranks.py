@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -38,7 +39,10 @@ def job():
 
 path = record(folder / f"job-{rank}.json", job)
 recorded = Counter(node["name"] for node in json.loads(path.read_text())["nodes"] if node["name"].startswith("c10d::"))
-report = memkit.replay(folder / "job-{rank}.json", lazy=True, recycle=True, iterations=2)
+with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batch:
+    report = memkit.replay(folder / "job-{rank}.json", lazy=True, recycle=True, iterations=2)
+# One by one, NCCL would wait for ever in each rank's receive.
+assert [[message.op for message in call.args[0]] for call in batch.call_args_list] == [[dist.irecv, dist.isend]] * 2
 assert report.skip_reasons == {}
 assert {name: count for name, count in report.operator_calls.items() if name in recorded} == recorded + recorded
 assert (report.operator_calls["aten::linear"], report.operator_calls["aten::batch_norm"]) == (4, 4)

@@ -1,5 +1,6 @@
 import copy
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 import torch_memkit as memkit
 from tests.lazy.architectures import from_transformers
 from tests.support import MiB, assert_same, assert_same_module, both_ways, run_python
+from tests.weights.lora import check_lora_with_both_budgets
 from tests.weights.models import bytes_read, network, saved_and_bound, smallest_budget, train
 
 LAYER = 256 * 256 * 4
@@ -30,6 +32,7 @@ def test_outputs_are_bit_equal_and_only_what_is_not_kept_is_read(layers, prefetc
     assert (10 - layers - prefetch) * LAYER <= bytes_read() - before <= (10.2 - kept + prefetch) * LAYER
 
 
+@pytest.mark.real_memory
 def test_resident_memory_keeps_to_the_budget_in_training_and_goes_with_the_model(tmp_path):
     saved_and_bound(lambda: network(2048, 12), tmp_path)
     run_python(
@@ -136,6 +139,71 @@ def test_lora_trains_and_merges_on_a_base_that_does_not_fit(checkpointing, tmp_p
         merged.append(train(adapted, torch.randint(100, (2, 16))).merge_and_unload())
     assert all(map(memkit.is_lazy, merged[0].transformer.h.parameters()))
     assert_same_module(*merged)
+
+
+@pytest.mark.parametrize("weights_first", [False, True])
+def test_lora_with_a_budget_for_activations_too(weights_first):
+    check_lora_with_both_budgets(torch.device("cpu"), weights_first)
+
+
+def wide():
+    """With weights that are large enough to be mapped."""
+    return network(600, 6)
+
+
+def test_large_weights_that_are_read_again_and_again_are_mapped_and_lose_no_write(tmp_path):
+    model, resident = saved_and_bound(wide, tmp_path)
+    memkit.offload_weights(model, 4 * MiB)
+    inputs = torch.randn(1, 600)
+    for _ in range(5):
+        before = bytes_read()
+        assert_same(model(inputs), resident(inputs))
+    assert bytes_read() - before < MiB
+    assert_same_module(train(model, torch.eye(600)), train(resident, torch.eye(600)))
+
+
+@pytest.mark.parametrize("build", [deep, wide])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_after_a_fork_each_process_has_its_own_weights(build):
+    model, resident = both_ways(build)
+    memkit.offload_weights(model, 2 * smallest_budget(model))
+
+    def scale(factor):
+        with torch.no_grad():
+            for _ in range(3):
+                for weight in (*model.parameters(), *resident.parameters()):
+                    weight.mul_(factor)
+
+    scale(2)
+    if (child := os.fork()) == 0:
+        try:
+            torch.set_num_threads(1)  # OpenMP's threads stayed with the parent.
+            scale(3)
+            assert_same_module(model, resident)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    scale(5)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_same_module(model, resident)
+
+
+def test_a_full_disk_is_an_error_that_loses_no_write():
+    run_python("""
+        import pytest, resource
+        from tests.support import assert_same_module, both_ways
+        from tests.weights.models import network
+
+        model, resident = both_ways(lambda: network(256, 6).requires_grad_(False))
+        memkit.offload_weights(model, 300_000)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        model[0].weight.neg_(), resident[0].weight.neg_()
+        with pytest.raises(RuntimeError, match="cannot write a temporary file in .*too large"):
+            model(torch.eye(256))
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert_same_module(model, resident)
+    """)
 
 
 def test_threads_share_an_offloaded_model(tmp_path):

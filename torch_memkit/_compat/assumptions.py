@@ -5,12 +5,12 @@ A check raises if its assumption is false. It may count on a thread with no mode
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from torch_memkit._native import _C
+
 Check = Callable[[], None]
-NativeCheck = Callable[[Any], None]
 
 
 def names(*paths: str) -> Check:
@@ -28,34 +28,34 @@ def _require(holds: bool, assumption: str) -> None:
         raise RuntimeError(f"it is not true that {assumption}.")
 
 
-def owners_can_be_counted(native: Any) -> None:
+def owners_can_be_counted() -> None:
     tensor = torch.empty(1)
     tensor.untyped_storage()  # Its Python object lives on, and must not count.
-    alone = not native.has_other_owners(tensor) and tensor._use_count() == 1
+    alone = not _C.has_other_owners(tensor) and tensor._use_count() == 1
     view = tensor[:]
-    _require(alone and native.has_other_owners(view), "use counts tell a tensor with views from one without")
+    _require(alone and _C.has_other_owners(view), "use counts tell a tensor with views from one without")
 
 
-def lazy_tensors_can_be_guarded(native: Any) -> None:
-    native.install_lazy_kernels()
-    outer = native.exchange_lazy(True)
+def lazy_tensors_can_be_guarded() -> None:
+    _C.install_lazy_kernels()
+    outer = _C.exchange_lazy(True)
     try:
         view = torch.full((2,), 3)[1:]
     finally:
-        native.exchange_lazy(outer)
-    _require(native.is_lazy(view), "factories and views reach the kernels of lazy tensors")
+        _C.exchange_lazy(outer)
+    _require(_C.is_lazy(view), "factories and views reach the kernels of lazy tensors")
     _require(view.data_ptr() != 0 and view.tolist() == [3], "torch asks a tensor for its storage before it reads it")
 
 
-def operators_reach_the_tape(native: Any) -> None:
-    native.install_tape_kernels()
+def operators_reach_the_tape() -> None:
+    _C.install_tape_kernels()
     weight = torch.ones(2, requires_grad=True)
-    recorded = native.Pass(weight.device, 0, [], True)
+    recorded = _C.Pass(weight.device, 0, [], True)
     try:
         negated = torch._neg_view(weight * 2) + 1
     finally:
         recorded.close()
-    seen = [op[0] for op in recorded.ops()]
+    seen = [op.name for op in recorded.ops()]
     _require(seen == ["aten::mul", "aten::_neg_view", "aten::add"], "operators can be recorded below autograd")
     _require(negated.tolist() == [-1, -1], "negated views keep their sign meanwhile")
 
@@ -101,7 +101,7 @@ _LOADER = "utils.data.dataloader._MultiProcessingDataLoaderIter"
 _LAZY = [owners_can_be_counted, lazy_tensors_can_be_guarded]
 
 # For each tool, the checks of its Python, and those that need the extension.
-BY_TOOL: dict[str, tuple[list[Check], list[NativeCheck]]] = {
+BY_TOOL: dict[str, tuple[list[Check], list[Check]]] = {
     "lazy_alloc": ([names(*_MODULES)], _LAZY),
     "weights": ([names(*_MODULES, "_C._swap_tensor_impl")], _LAZY),
     "pinning": ([names(*_MODULES)], [owners_can_be_counted]),

@@ -15,7 +15,7 @@ Hook = Callable[..., None]
 Register = Callable[[Hook], Any]
 
 # Runs at once if CUDA has started, and otherwise when something else starts it.
-when_cuda_starts: Callable[[Callable[[], None]], None] = torch.cuda._lazy_call
+when_cuda_starts: Callable[[Callable[[], object]], None] = torch.cuda._lazy_call
 
 _COMPILE_WARNING = re.escape("Using `torch.compile(module)` when there are global hooks")
 

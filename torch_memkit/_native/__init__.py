@@ -1,4 +1,4 @@
-"""Load the C++ extension on first use."""
+"""Loading the C++ extension. `_C` stands for it, and `records` has the data that crosses to and from it."""
 
 import functools
 import importlib.util
@@ -11,7 +11,7 @@ _ADVICE = "Fix that and run `torch-memkit build`."
 
 
 def extension() -> ModuleType:
-    """The extension, for calls that cannot do without it."""
+    """Load it now, or raise."""
     loaded = _load()
     if isinstance(loaded, str):
         raise build.BuildError(f"torch-memkit needs its C++ extension for this call, but {loaded}\n{_ADVICE}")
@@ -19,19 +19,17 @@ def extension() -> ModuleType:
 
 
 @functools.cache
-def optional_extension() -> ModuleType | None:
-    """The extension, or None and one warning, for calls that torch can serve by itself."""
+def is_available() -> bool:
+    """Load it now, or warn once. For calls that torch can serve by itself."""
     loaded = _load()
     if isinstance(loaded, str):
         warn(f"torch-memkit is using torch's own allocator: {loaded}\n{_ADVICE}")
-        return None
-    return loaded
+    return not isinstance(loaded, str)
 
 
-def loaded_extension() -> ModuleType | None:
-    """The extension if something has loaded it. Until then nothing is lazy and nothing is in the pool."""
-    loaded = _load() if _load.cache_info().currsize else None
-    return loaded if isinstance(loaded, ModuleType) else None
+def is_loaded() -> bool:
+    """Whether something has loaded it. Until then nothing is lazy and nothing is in the pool."""
+    return _load.cache_info().currsize > 0 and not isinstance(_load(), str)
 
 
 @functools.cache

@@ -58,6 +58,14 @@ def compile_flags(sources: Path = SOURCES) -> list[str]:
     return [*_FLAGS, f"-I{sources}", "-isystem", str(_TORCH / "include"), "-isystem", str(_python_headers())]
 
 
+def units(sources: Path = SOURCES) -> dict[Path, str]:
+    """Parsing torch's headers is most of the time, so the files of a folder are compiled as one: from this text."""
+    return {
+        folder: "".join(f'#include "{file.relative_to(sources).as_posix()}"\n' for file in sorted(folder.glob("*.cpp")))
+        for folder in sorted({file.parent for file in sources.rglob("*.cpp")})
+    }
+
+
 def compiler() -> list[str]:
     """The command that compiles C++ here."""
     command = shlex.split(os.environ.get("CXX") or "c++")
@@ -140,15 +148,14 @@ def _compile(sources: Path, scratch: Path) -> Path:
     kept = _cache_folder() / "objects" / f"torch-{torch.__version__}-{_digest(sources, [])}"
     kept.mkdir(parents=True, exist_ok=True)
 
-    # Parsing torch's headers is most of the time, so the files of a folder are compiled as one unit.
-    def compile_folder(folder: Path) -> Path:
+    def compile_folder(folder: Path, text: str) -> Path:
         name, files = "-".join(("unit", *folder.relative_to(sources).parts)), sorted(folder.glob("*.cpp"))
         fresh, cached = scratch / f"{name}.o", kept / f"{name}.{_digest(sources, _with_headers(sources, files))}.o"
         try:
             shutil.copyfile(cached, fresh)
         except FileNotFoundError:
             unit = fresh.with_suffix(".cpp")
-            unit.write_text("".join(f'#include "{file.relative_to(sources).as_posix()}"\n' for file in files))
+            unit.write_text(text)
             _run([*compile_flags(sources), "-c", unit.name], scratch)
             for outdated in kept.glob(f"{name}.*.o"):
                 outdated.unlink(missing_ok=True)
@@ -156,7 +163,7 @@ def _compile(sources: Path, scratch: Path) -> Path:
         return fresh
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(compile_folder, sorted({file.parent for file in sources.rglob("*.cpp")})))
+        objects = list(pool.map(lambda unit: compile_folder(*unit), units(sources).items()))
     # No rpath: torch has loaded its libraries by the time this one is, wherever it is installed.
     _run(["-shared", "-pthread", *map(str, objects), f"-L{_TORCH / 'lib'}", *_LIBRARIES, "-o", "library.so"], scratch)
     return scratch / "library.so"

@@ -2,11 +2,12 @@
 
 import enum
 from collections.abc import Iterable, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch_memkit import _native
 from torch_memkit._lifetimes import Lifetimes, Step
-from torch_memkit.checkpoint._costs import ROUND_TRIP_COST_PER_BYTE
+from torch_memkit._native import _C
+from torch_memkit._native.records import ChainForward, ChainStage, ChainWay
+from torch_memkit.checkpoint._costs import HIDDEN_ROUND_TRIP_COST_PER_BYTE
 from torch_memkit.checkpoint._cuts import Stage, cut
 from torch_memkit.checkpoint._graph import Problem, Schedule
 from torch_memkit.checkpoint._schedules import Writer, trim
@@ -41,7 +42,7 @@ class Chain:
         self._solver_stages = [self._describe(index) for index in range(len(self._stages))]
 
     def solve(self, budget: int) -> Schedule | None:
-        actions = _native.extension().solve_chain(self._solver_stages, budget)
+        actions = _C.solve_chain(self._solver_stages, budget)
         if actions is None:
             return None
         writer, in_first_sweep = Writer(self._graph, self._given), True
@@ -65,7 +66,7 @@ class Chain:
     def _made_in(self, stage: Stage) -> set[int]:
         graph = self._graph
         made = {value for p in range(stage.start, stage.end) if p in graph.ops for value in graph.ops[p].makes}
-        return made | {graph.parked[value] for value in made if value in graph.parked}
+        return made | {graph.offloaded[value] for value in made if value in graph.offloaded}
 
     def _measure_around(self) -> _Around:
         graph = self._graph
@@ -101,13 +102,14 @@ class Chain:
             )
 
         ways = [frozenset(values[index] for index in kept) | stage.outputs for kept in tradeoffs(piece(graph.final))]
-        if graph.parked:
-            chosen = {values[index] for index in cheapest(piece(graph.parked.keys()), ROUND_TRIP_COST_PER_BYTE, 1).kept}
-            ways.append(frozenset(graph.parked[value] for value in chosen - stage.outputs) | stage.outputs)
+        # Copies that the operators have to wait for are dear, but may be the only way to fit.
+        for movable in (graph.hidden, graph.offloaded.keys()) if graph.offloaded else ():
+            chosen = {values[index] for index in cheapest(piece(movable), HIDDEN_ROUND_TRIP_COST_PER_BYTE, 1).kept}
+            ways.append(frozenset(graph.offloaded[value] for value in chosen - stage.outputs) | stage.outputs)
         return ways
 
-    def _describe(self, index: int) -> Any:
-        native, graph, stage = _native.extension(), self._graph, self._stages[index]
+    def _describe(self, index: int) -> ChainStage:
+        graph, stage = self._graph, self._stages[index]
         ways = []
         for saved in self._ways[index]:
             writer = Writer(graph, self._given | stage.inputs | saved)
@@ -115,9 +117,9 @@ class Chain:
                 writer.add(~node)
             need = self._peak(writer.schedule, start_with=saved - stage.inputs) + self._around.backward[index]
             forward, size = self._forward(index, saved | stage.outputs), graph.bytes(self._own(saved | stage.outputs))
-            ways.append(native.ChainWay(forward, size, graph.cost(writer.schedule), need, bool(saved)))
+            ways.append(ChainWay(forward, size, graph.cost(writer.schedule), need, bool(saved)))
         output = graph.bytes(self._own(stage.outputs))
-        return native.ChainStage(self._forward(index, stage.outputs), output, self._waiting(index), ways)
+        return ChainStage(self._forward(index, stage.outputs), output, self._waiting(index), ways)
 
     def _own(self, values: Set[int]) -> Set[int]:
         return values - self._given
@@ -125,10 +127,10 @@ class Chain:
     def _waiting(self, index: int) -> int:
         """What is live when the stage's backward first asks for a tensor."""
         first = min((node for stage in self._stages[: index + 1] for node in stage.nodes[:1]), default=0)
-        asking = next((n for n in range(first, len(self._graph.nodes)) if self._graph.nodes[n].tickets), first)
+        asking = next((n for n in range(first, len(self._graph.nodes)) if self._graph.nodes[n].slots), first)
         return self._problem.waiting[asking] + self._around.backward[index]
 
-    def _forward(self, index: int, wanted: Set[int]) -> Any:
+    def _forward(self, index: int, wanted: Set[int]) -> ChainForward:
         graph, stage = self._graph, self._stages[index]
         writer = Writer(graph, self._given | stage.inputs)
         writer.make(wanted)
@@ -145,9 +147,7 @@ class Chain:
         if not graph.barriers:
             # A pass that has never been seen may have to do its first sweep again, once the backward has begun.
             first = max(first, again + self._waiting(len(self._stages) - 1))
-        return _native.extension().ChainForward(
-            graph.cost(ops), first, _NEVER if stage.end in graph.barriers else again
-        )
+        return ChainForward(graph.cost(ops), first, _NEVER if stage.end in graph.barriers else again)
 
     def _peak(self, schedule: Schedule, start_with: Set[int] = frozenset(), end_with: Set[int] = frozenset()) -> int:
         """Of a part of a schedule, counting only what it starts with and what it makes."""

@@ -3,36 +3,59 @@
 Nothing is timed, so every rank and every run makes the same plan.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from torch_memkit._compat import autograd
+from torch_memkit._native.records import RecordedCall
+from torch_memkit.checkpoint._graph import Op
 
 # Small, so that memory traffic chooses among cheap operators and does not buy them with matrix products.
 _COST_PER_BYTE = 0.5
 _COST_PER_RANDOM_NUMBER = 16
 _COST_PER_CALL = 10_000
-# Lower than a matrix product costs for each byte of its result, from an inner size of 64 on.
-ROUND_TRIP_COST_PER_BYTE = 32
+# For copies that run behind the operators. A matrix product costs more for each byte, from an inner size of 64 on.
+HIDDEN_ROUND_TRIP_COST_PER_BYTE = 32
+# What an H100 could compute while a byte crosses PCIe, while it reads one of its own, and during a kernel launch.
+_FLOPS_PER_COPIED_BYTE = 12_500
+_FLOPS_PER_DEVICE_BYTE = 250
+_FLOPS_PER_LAUNCH = 3 * 10**9
 
-Call = tuple[Sequence[Any], Sequence[torch.Tensor]]
 
-
-def count_flops(name: str, elements: int, describe: Callable[[], Call]) -> int:
+def count_flops(name: str, elements: int, describe: Callable[[], RecordedCall]) -> int:
     """By torch's formulas, but for two kinds. Any other operator counts one for each element that it handles."""
     # Torch has none for the CPU's attention, and up to 2.11 those for CUDA's assert that no heads are grouped.
     is_attention = name.startswith("aten::_scaled_dot_product_")
-    formula = _attention if is_attention else _FORMULAS.get(name) or autograd.flop_formula(name)
+    formula = _FORMULAS.get("attention" if is_attention else name) or autograd.flop_formula(name)
     if formula is None:
         return elements
-    arguments, results = describe()
-    return int(formula(*arguments, out_val=results[0] if len(results) == 1 else results))
+    call = describe()
+    return int(formula(*call.arguments, out_val=call.results[0] if len(call.results) == 1 else call.results))
 
 
 def cost(flops: int, nbytes: int, random_numbers: int) -> int:
     return int(flops + nbytes * _COST_PER_BYTE + random_numbers * _COST_PER_RANDOM_NUMBER + _COST_PER_CALL)
+
+
+def hidden_copies(sizes: Mapping[int, int], costs: Mapping[int, int], forward: Iterable[Op]) -> set[int]:
+    """Of values with these sizes and costs, the dearest for their size, as many as can be copied during the pass."""
+    duration = sum(
+        max(_FLOPS_PER_LAUNCH, op.flops, _FLOPS_PER_DEVICE_BYTE * sum(sizes.get(v, 0) for v in (*op.reads, *op.makes)))
+        for op in forward
+    )
+    room, hidden = duration // _FLOPS_PER_COPIED_BYTE, set()
+    for value in sorted(sizes, key=lambda value: -costs[value] / max(sizes[value], 1)):
+        if sizes[value] <= room:
+            room -= sizes[value]
+            hidden.add(value)
+    return hidden
+
+
+def copy_cost(nbytes: int, *, hidden: bool) -> int:
+    """One way."""
+    return nbytes * (HIDDEN_ROUND_TRIP_COST_PER_BYTE // 2 if hidden else _FLOPS_PER_COPIED_BYTE)
 
 
 def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, out_val: Any) -> int:
@@ -43,4 +66,4 @@ def _recurrent(inputs: torch.Tensor, input_weight: torch.Tensor, weight: torch.T
     return 2 * inputs.shape[:-1].numel() * (input_weight.numel() + weight.numel())
 
 
-_FORMULAS: dict[str, Callable[..., int]] = {"aten::mkldnn_rnn_layer": _recurrent}
+_FORMULAS: dict[str, Callable[..., int]] = {"attention": _attention, "aten::mkldnn_rnn_layer": _recurrent}

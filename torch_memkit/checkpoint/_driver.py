@@ -1,4 +1,4 @@
-"""Running forward passes under a budget, and choosing the course of each backward pass.
+"""Running forward passes under a budget, and choosing the plan of each backward pass.
 
 The model's Python runs once for each call. A pass that has not been seen before keeps what fits, is planned when it
 ends, and makes up for what it lacks by running operators again.
@@ -12,56 +12,59 @@ from typing import Any
 
 import torch
 
-from torch_memkit import _native, _nested
+from torch_memkit import _nested
+from torch_memkit._native import _C
 from torch_memkit._sizes import format_size
 from torch_memkit._warn import warn
-from torch_memkit.checkpoint._rehearsal import searches_for_algorithms
-from torch_memkit.checkpoint._workload import Course, Missing, Situation, Workload
-from torch_memkit.streams import to_device
+from torch_memkit.checkpoint._backward_memory import searches_for_algorithms
+from torch_memkit.checkpoint._workload import CompiledPlan, Conditions, Missing, Workload
+from torch_memkit.streams._transfer import start_engine
 
 MOST_WORKLOADS = 256
-_MOST_GUIDES = 4
+_MOST_FORWARD_PLANS = 4
 
 
 @dataclasses.dataclass
-class Outlook:
+class PassState:
     """What one pass is doing."""
 
     workload: Workload
-    situation: Situation
-    planned: Course
-    course: Course  # The planned one, unless the forward pass kept something else.
-    readings: Any
-    hoarded: bool  # Whether its forward pass kept all that fitted.
+    conditions: Conditions
+    planned: CompiledPlan
+    compiled: CompiledPlan  # The planned one, unless the forward pass kept something else.
+    readings: "_C.Readings | None"  # None for an example.
+    greedy_peak: int | None  # As measured, if its forward pass had no plan and kept all that fitted.
     held: frozenset[int] | None = None  # By the program, once the backward pass has begun.
-    can_teach: bool = True
+    can_learn: bool = True
 
 
 class Driver:
     def __init__(self, budget: int, offload: bool) -> None:
         self.budget, self._offload = budget, offload
-        self.latest: Outlook | None = None
+        self.latest: PassState | None = None
         self._workloads: collections.OrderedDict[int, tuple[_Inputs, Workload]] = collections.OrderedDict()
         self._warned = False
 
-    def run(self, model: torch.nn.Module, call: Callable[[], Any], inputs: Any, trial: bool = False) -> Any:
-        native, parameters = _native.extension(), list(model.parameters())
+    def run(self, model: torch.nn.Module, call: Callable[[], Any], inputs: Any, is_example: bool = False) -> Any:
+        parameters = list(model.parameters())
         tensors = [leaf for leaf in _nested.leaves(inputs) if isinstance(leaf, torch.Tensor)]
         device = _device_of([*parameters, *tensors])
         if device.type == "meta":
             return call()
-        if native.is_capturing(device):  # Generators cannot be copied there, and a graph keeps its memory anyway.
+        if _C.is_capturing(device):  # Generators cannot be copied there, and a graph keeps its memory anyway.
             warn("auto_checkpoint does nothing during CUDA graph capture.")
             return call()
         _give_storage([*parameters, *model.buffers(), *tensors])
         self.learn()
         described, missing = _Inputs.of(model, tensors, device), _missing_gradients(parameters)
-        recorded = native.Pass(device, self.budget, [] if trial else self._guides(described, missing), trial)
+        offload = self._offload and device.type != "cpu"
+        if offload:
+            start_engine(device)
+        recorded = _C.Pass(
+            device, self.budget, [] if is_example else self._forward_plans(described, missing), is_example
+        )
         with contextlib.closing(recorded):
-            offload = self._offload and device.type != "cpu"
-            if offload:
-                recorded.set_movers(_mover(torch.device("cpu")), _mover(device))
-            with torch.autograd.graph.saved_tensors_hooks(recorded.pack, native.Saved.unpack):
+            with torch.autograd.graph.saved_tensors_hooks(recorded.pack, _C.Saved.unpack):
                 output = call()
             recorded.stop()
             if not recorded.has_ops():
@@ -76,86 +79,93 @@ class Driver:
             self._workloads[signature] = described, workload
             if len(self._workloads) > MOST_WORKLOADS:
                 self._workloads.popitem(last=False)
-            self.latest = self._set_out(recorded, workload, self._expect(workload, missing), trial)
-            self.latest.can_teach = not (is_new and searches_for_algorithms(device))
-            recorded.on_backward(_Beginning(self.latest, self.budget, parameters))
+            self.latest = self._begin(recorded, workload, self._expect(workload, missing), is_example)
+            self.latest.can_learn = not (is_new and searches_for_algorithms(device))
+            recorded.on_backward(_BeforeBackward(self.latest, self.budget, parameters))
         return output
 
     def learn(self) -> None:
         """From the latest backward pass, if it was the first of its kind or went over the budget."""
-        outlook = self.latest
-        if outlook is None or outlook.held is None or not outlook.can_teach:
+        state = self.latest
+        if state is None or state.held is None or state.readings is None or not state.can_learn:
             return
-        outlook.can_teach = False
-        rows, situation = outlook.readings.rows, outlook.situation._replace(held=outlook.held)
-        peak = max((max(row[1:]) for row in rows), default=0)
-        if self._warned or (outlook.workload.is_measured(situation.missing) and peak <= self.budget):
+        state.can_learn = False
+        rows, conditions = state.readings.rows(), state.conditions._replace(held=state.held)
+        peak = max((max(row.peak_before, row.own_peak) for row in rows), default=0)
+        if self._warned or (state.workload.is_measured(conditions.missing) and peak <= self.budget):
             return
-        if not outlook.workload.learn(situation, outlook.course, rows, self.budget) and peak > self.budget:
+        if not state.workload.learn(conditions, state.compiled, rows, self.budget) and peak > self.budget:
             self._warned = True
             warn(
                 f"auto_checkpoint measured a peak of {format_size(peak)}, over the budget of "
                 f"{format_size(self.budget)}. Work outside the model, such as the loss, leaves too little room."
             )
 
-    def _expect(self, workload: Workload, missing: Missing) -> Situation:
+    def _expect(self, workload: Workload, missing: Missing) -> Conditions:
         latest = self.latest
         drops_outputs = latest is not None and latest.held is not None and latest.held <= latest.workload.losses
         return workload.expect(missing, self.budget, drops_outputs)
 
-    def _set_out(self, recorded: Any, workload: Workload, situation: Situation, trial: bool) -> Outlook:
-        found = workload.course(situation, self.budget)
+    def _begin(self, recorded: "_C.Pass", workload: Workload, conditions: Conditions, is_example: bool) -> PassState:
+        found = workload.compiled_plan(conditions, self.budget)
         if found is None:
-            raise workload.refusal(situation, self.budget)
-        course = found[0] if trial else _from_here(recorded, workload, situation, found[0], self.budget)
-        return Outlook(
-            workload, situation, found[0], course, None if trial else recorded.follow(course.native), recorded.hoarded()
+            raise workload.refusal(conditions, self.budget)
+        compiled = found[0] if is_example else _from_here(recorded, workload, conditions, found[0], self.budget)
+        return PassState(
+            workload,
+            conditions,
+            found[0],
+            compiled,
+            None if is_example else recorded.follow(compiled.native),
+            recorded.greedy_peak(),
         )
 
-    def _guides(self, inputs: "_Inputs", missing: Missing) -> list[Any]:
+    def _forward_plans(self, inputs: "_Inputs", missing: Missing) -> list["_C.ForwardPlan"]:
         """Of the latest passes with these very inputs, or else of those with the nearest larger ones."""
         known = [
             (other.size, workload) for other, workload in reversed(self._workloads.values()) if other.covers(inputs)
         ]
         nearest = min((size for size, _ in known), default=0)
-        workloads = [workload for size, workload in known if size == nearest][:_MOST_GUIDES]
-        return [found[1] for w in workloads if (found := w.course(self._expect(w, missing), self.budget))]
+        workloads = [workload for size, workload in known if size == nearest][:_MOST_FORWARD_PLANS]
+        return [found[1] for w in workloads if (found := w.compiled_plan(self._expect(w, missing), self.budget))]
 
 
-class _Beginning:
+class _BeforeBackward:
     """Checks, at the start of each backward pass, what the end of the forward pass had to assume."""
 
-    def __init__(self, outlook: Outlook, budget: int, parameters: Sequence[torch.nn.Parameter]) -> None:
-        self._outlook, self._budget, self._parameters = outlook, budget, parameters
+    def __init__(self, state: PassState, budget: int, parameters: Sequence[torch.nn.Parameter]) -> None:
+        self._state, self._budget, self._parameters = state, budget, parameters
 
-    def __call__(self, recorded: Any, keeps_graph: bool) -> None:
-        outlook, workload = self._outlook, self._outlook.workload
-        situation, course = outlook.situation, outlook.course
-        is_first, held = outlook.held is None, frozenset(recorded.held_by_program())
-        outlook.held = held
+    def __call__(self, recorded: "_C.Pass", keeps_graph: bool) -> None:
+        state, workload = self._state, self._state.workload
+        conditions, compiled = state.conditions, state.compiled
+        is_first, held = state.held is None, frozenset(recorded.held_by_program())
+        state.held = held
         workload.note_held(held)
         # A gradient that was dropped since the forward pass began comes back without raising the peak.
-        outlook.can_teach &= is_first and not keeps_graph and _missing_gradients(self._parameters) == situation.missing
-        if not held <= situation.held:
-            situation = situation._replace(held=held)
-            found = workload.course(situation, self._budget)
+        state.can_learn &= is_first and not keeps_graph and _missing_gradients(self._parameters) == conditions.missing
+        if not held <= conditions.held:
+            conditions = conditions._replace(held=held)
+            found = workload.compiled_plan(conditions, self._budget)
             if found is None:
-                raise workload.refusal(situation, self._budget)
-            course = found[0]
-        course = _from_here(recorded, workload, situation, course, self._budget)
-        if keeps_graph and not course.extra_flops:
-            retained = held | {workload.graph.buffer_of[value] for value in course.route.kept}
-            if workload.planner(situation._replace(held=retained)).plain.peak <= self._budget:
-                course = Course(workload.graph, course.route, drop=False)
-        if course is not outlook.course or not is_first:
-            outlook.situation, outlook.course, outlook.readings = situation, course, recorded.follow(course.native)
+                raise workload.refusal(conditions, self._budget)
+            compiled = found[0]
+        compiled = _from_here(recorded, workload, conditions, compiled, self._budget)
+        if keeps_graph and not compiled.extra_flops:
+            retained = held | {workload.graph.buffer_of[value] for value in compiled.plan.kept}
+            if workload.planner(conditions._replace(held=retained)).plain.peak <= self._budget:
+                compiled = CompiledPlan(workload.graph, compiled.plan, drop=False)
+        if compiled is not state.compiled or not is_first:
+            state.conditions, state.compiled, state.readings = conditions, compiled, recorded.follow(compiled.native)
 
 
-def _from_here(recorded: Any, workload: Workload, situation: Situation, course: Course, budget: int) -> Course:
+def _from_here(
+    recorded: "_C.Pass", workload: Workload, conditions: Conditions, compiled: CompiledPlan, budget: int
+) -> CompiledPlan:
     present = workload.present(recorded)
-    if course.route.kept <= present:
-        return course
-    return Course(workload.graph, workload.planner(situation).restart(course.route, budget, present))
+    if compiled.plan.kept <= present:
+        return compiled
+    return CompiledPlan(workload.graph, workload.planner(conditions).restart(compiled.plan, budget, present))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,10 +190,9 @@ def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
 
 def _give_storage(tensors: Sequence[torch.Tensor]) -> None:
     """Weights that are still lazy would otherwise be born inside the pass, and count against its budget."""
-    native = _native.extension()
     for tensor in _nested.dense_tensors([tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]):
-        if native.is_lazy(tensor) and not native.is_offloaded(tensor):
-            native.materialize(tensor)
+        if _C.is_lazy(tensor) and not _C.is_offloaded(tensor):
+            _C.materialize(tensor)
 
 
 def _missing_gradients(parameters: Sequence[torch.nn.Parameter]) -> Missing:
@@ -192,10 +201,6 @@ def _missing_gradients(parameters: Sequence[torch.nn.Parameter]) -> Missing:
         for index, weight in enumerate(parameters)
         if weight.requires_grad and weight.grad is None
     )
-
-
-def _mover(device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
-    return lambda tensor: to_device(tensor, device, non_blocking=True)
 
 
 def _tensors_in(output: Any) -> Iterator[torch.Tensor]:

@@ -23,7 +23,7 @@ class Op(NamedTuple):
     workspace: int
     flops: int
     cost: int
-    verb: Literal["run", "park", "fetch"] = "run"
+    verb: Literal["run", "offload", "fetch"] = "run"
 
 
 class Node(NamedTuple):
@@ -32,7 +32,7 @@ class Node(NamedTuple):
     position: int  # Of the forward operator that it differentiates.
     needs: tuple[int, ...] = ()
     fixed: tuple[int, ...] = ()  # Buffers.
-    tickets: tuple[int, ...] = ()
+    slots: tuple[int, ...] = ()
 
 
 class Buffer(NamedTuple):
@@ -52,8 +52,9 @@ class Graph:
     nodes: Sequence[Node]
     permanent: Set[int]  # Fixed buffers that recomputation starts from.
     barriers: Sequence[int]  # Positions before which weights were freed. No recomputation may span one.
-    parked: Mapping[int, int]  # For a value that can be parked, its twin in pinned memory.
+    offloaded: Mapping[int, int]  # For a value that can be offloaded, its twin in pinned memory.
     fetcher: Mapping[int, int]  # For such a twin, the operator that brings the value back.
+    hidden: Set[int]  # Values whose copies can run behind the operators.
 
     def size(self, value: int) -> int:
         return self.buffers[self.buffer_of[value]].size

@@ -13,11 +13,11 @@ from torch_memkit.checkpoint._recording import Recording
 _can_save: Callable[[type], bool] = functools.lru_cache(1024)(autograd.can_save)
 
 
-class Graded(NamedTuple):
+class BackwardNode(NamedTuple):
     number: int
     node: Any  # None if no output leads to it, as with a loss that a layer keeps as an attribute.
     edges: Sequence[tuple[Any, int]]
-    tickets: list[int]
+    slots: list[int]
     saved_bytes: int
     hidden_bytes: int  # What someone else's hooks may recompute for it.
     kind: object  # Equal for nodes that take the same memory. None if it must not be called.
@@ -42,10 +42,10 @@ class Walk:
             if self._visit(node) or any(node is seeded for seeded, _ in (*self.seeds, *main)):
                 self.seeds.append((node, index))
 
-        tickets = collections.defaultdict(list)
-        for index, ticket in enumerate(recording.tickets):
-            if ticket.alive:
-                tickets[self._saver(ticket.node)].append(index)
+        slots = collections.defaultdict(list)
+        for index, slot in enumerate(recording.slots):
+            if slot.alive:
+                slots[self._saver(slot.node)].append(index)
         last_feeder = {}
         for number in sorted(self._nodes, reverse=True):
             last_feeder.update({n: number for n, _ in self._nodes[number].next_functions if hasattr(n, "variable")})
@@ -53,8 +53,8 @@ class Walk:
         for leaf, number in last_feeder.items():
             leaves[number].append(leaf)
         self._hidden = self._bytes_under_foreign_hooks()
-        numbers = sorted({*self._nodes, *tickets}, reverse=True)
-        self.order = [self._grade(number, tickets[number], leaves[number]) for number in numbers]
+        numbers = sorted({*self._nodes, *slots}, reverse=True)
+        self.order = [self._describe(number, slots[number], leaves[number]) for number in numbers]
 
     def _visit(self, root: Any) -> bool:
         known, open_nodes = len(self._nodes), [root]
@@ -85,14 +85,14 @@ class Walk:
             stretches.append(stretch)
         return [stretch[0] for stretch in stretches]
 
-    def _grade(self, number: int, tickets: list[int], leaves: list[Any]) -> Graded:
+    def _describe(self, number: int, slots: list[int], leaves: list[Any]) -> BackwardNode:
         recording, node = self._recording, self._nodes.get(number)
         position = recording.position_of(number)
         op = recording.ops[position]
-        saved = sum(recording.buffers[buffer].nbytes for buffer in {recording.tickets[t].buffer for t in tickets})
+        saved = sum(recording.buffers[buffer].nbytes for buffer in {recording.slots[t].buffer for t in slots})
         is_safe = (
             autograd.is_generated(type(node)) and not op.opaque and (op.node == number or not _can_save(type(node)))
         )
         kind = (type(node), op.shapes) if is_safe else None
         edges = () if node is None else node.next_functions
-        return Graded(number, node, edges, tickets, saved, self._hidden[position], kind, leaves)
+        return BackwardNode(number, node, edges, slots, saved, self._hidden[position], kind, leaves)

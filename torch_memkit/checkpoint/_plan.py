@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from torch_memkit import _native, _supported
+from torch_memkit import _supported
 from torch_memkit._compat import autograd
+from torch_memkit._native import _C
 from torch_memkit._sizes import Size, format_size, parse_size
 from torch_memkit._warn import warn
 from torch_memkit.checkpoint._driver import Driver
-from torch_memkit.checkpoint._schedules import all_nodes
-from torch_memkit.checkpoint._trial import sharing_tensors, state_restored
+from torch_memkit.checkpoint._example import sharing_tensors, state_restored
 
 
 def auto_checkpoint(
@@ -47,7 +47,7 @@ def auto_checkpoint(
     if args is not None or kwargs is not None:
         positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
         try:
-            forward.try_out(model, *sharing_tensors((positional, dict(kwargs or {}))))
+            forward.run_example(model, *sharing_tensors((positional, dict(kwargs or {}))))
         except BaseException:
             _put_back(model, previous)
             raise
@@ -66,18 +66,17 @@ class CheckpointPlan:
     @property
     def predicted_peak(self) -> int | None:
         """In bytes, or None before there is a plan."""
-        outlook = self._driver.latest
-        if outlook is None:
+        state = self._driver.latest
+        if state is None:
             return None
-        held = outlook.situation.held if outlook.held is None else outlook.held
+        held = state.conditions.held if state.held is None else state.held
         problem, schedule = (
-            outlook.workload.known_problem(outlook.situation._replace(held=held)),
-            outlook.course.route.schedule,
+            state.workload.known_problem(state.conditions._replace(held=held)),
+            state.compiled.plan.schedule,
         )
-        profile, count = problem.lifetimes(schedule).profile(), len(problem.graph.forward)
-        if outlook.hoarded:
-            profile[:count] = problem.lifetimes(all_nodes(problem.graph)).profile()[:count]
-        return min(max(profile), self._driver.budget) if outlook.hoarded else max(profile)
+        if state.greedy_peak is None:
+            return problem.lifetimes(schedule).peak()
+        return max(state.greedy_peak, *problem.backward_profile(schedule))
 
     @property
     def extra_flops(self) -> int | None:
@@ -92,25 +91,25 @@ class CheckpointPlan:
             _put_back(model, self._forward.inner)
 
     def __repr__(self) -> str:
-        heading, outlook = f"Checkpoint plan for a budget of {format_size(self._driver.budget)}", self._driver.latest
-        if outlook is None:
+        heading, state = f"Checkpoint plan for a budget of {format_size(self._driver.budget)}", self._driver.latest
+        if state is None:
             return f"{heading}: made on first use."
-        graph, route = outlook.workload.graph, outlook.planned.route
-        original = {twin: value for value, twin in graph.parked.items()}
+        graph, plan = state.workload.graph, state.planned.plan
+        original = {twin: value for value, twin in graph.offloaded.items()}
         tables: list[dict[str, list[int]]] = [collections.defaultdict(list) for _ in range(3)]
-        kept, parked, again = tables
-        for value in sorted(route.kept):
+        kept, offloaded, again = tables
+        for value in sorted(plan.kept):
             made = original.get(value, value)
-            (parked if value in original else kept)[graph.ops[graph.producer[made]].name].append(graph.size(made))
+            (offloaded if value in original else kept)[graph.ops[graph.producer[made]].name].append(graph.size(made))
         for buffer in sorted({*graph.permanent, *(buffer for node in graph.nodes[1:] for buffer in node.fixed)}):
             if graph.buffers[buffer].size:
                 kept["(cannot be recomputed)"].append(graph.buffers[buffer].size)
-        for op in (graph.ops[entry] for entry in route.schedule if entry >= 0):
+        for op in (graph.ops[entry] for entry in plan.schedule if entry >= 0):
             if op.verb == "run":
                 again[op.name].append(op.flops)
         lines = [f"{heading}: peak {format_size(self.predicted_peak or 0)}, {_flops(self.extra_flops or 0)} extra."]
         lines += _section("Kept", kept, format_size) + _section("Recomputed", again, _flops)
-        return "\n".join(lines + (_section("Parked in pinned memory", parked, format_size) if parked else []))
+        return "\n".join(lines + (_section("Parked in pinned memory", offloaded, format_size) if offloaded else []))
 
 
 def _section(title: str, rows: Mapping[str, list[int]], show: Callable[[int], str]) -> list[str]:
@@ -143,7 +142,7 @@ class _Forward:
         self.driver: Driver | None = driver
         self.__signature__ = inspect.signature(self.__wrapped__)
         self.__name__ = "forward"
-        self._trial = False
+        self._is_example = False
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -156,20 +155,20 @@ class _Forward:
         call, model = functools.partial(self.__wrapped__, *args, **kwargs), self.model()
         if self.driver is None or model is None or not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return call()
-        if _native.extension().Pass.is_recording() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if _C.Pass.is_recording() or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return call()
         if not autograd.saved_tensor_hooks_are_free():
             warn("auto_checkpoint does nothing under other saved-tensor hooks or torch.func.")
             return call()
-        return self.driver.run(model, call, (args, kwargs), self._trial)
+        return self.driver.run(model, call, (args, kwargs), self._is_example)
 
-    def try_out(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._trial = True
+    def run_example(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._is_example = True
         try:
             with state_restored(model), torch.enable_grad():
                 model(*args, **kwargs)
         finally:
-            self._trial = False
+            self._is_example = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, or a saved one, is a plain one."""

@@ -1,4 +1,4 @@
-"""The cheapest schedule that can be found within a budget. Pure: a problem in, a checked route out."""
+"""The cheapest schedule that can be found within a budget. Pure: a problem in, a checked plan out."""
 
 import functools
 import math
@@ -6,15 +6,17 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from torch_memkit.checkpoint._chain import Chain
+from torch_memkit.checkpoint._check import check
 from torch_memkit.checkpoint._graph import Problem, Schedule
+from torch_memkit.checkpoint._prefetch import prefetch
 from torch_memkit.checkpoint._refine import refine
-from torch_memkit.checkpoint._schedules import all_nodes, check, from_nothing, trim
+from torch_memkit.checkpoint._schedules import all_nodes, from_nothing, trim
 
 # Budgets are rounded down to a ladder whose rungs are this far apart.
 _RUNG = 1.01
 
 
-class Route(NamedTuple):
+class Plan(NamedTuple):
     schedule: Schedule
     kept: frozenset[int]
     peak: int
@@ -24,14 +26,20 @@ class Route(NamedTuple):
 class Planner:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.plain = self._route(all_nodes(problem.graph))
+        self.plain = self._plan_of(all_nodes(problem.graph))
 
     @property
     def smallest_budget(self) -> int:
         return min(self._tightest.peak, self.plain.peak)
 
-    def plan(self, budget: int) -> Route | None:
-        """A lower budget never gives a higher peak: a rung's route is used only if the rung below could not hold it."""
+    def plan(self, budget: int) -> Plan | None:
+        """A lower budget never gives a higher peak: a rung's plan is used only if the rung below could not hold it."""
+        plan = self._best(budget)
+        if plan is not None:
+            check(self.problem, plan.schedule, plan.kept, budget)
+        return plan
+
+    def _best(self, budget: int) -> Plan | None:
         if self.plain.peak <= budget:
             return self.plain
         floor = self._tightest.peak
@@ -39,21 +47,24 @@ class Planner:
             return None
         rungs = [min(int(floor * _RUNG**step), budget) for step in range(int(math.log(budget / floor, _RUNG)) + 1)]
         while len(rungs) > 1:
-            route = self._attempt(rungs.pop())
-            if route.peak > rungs[-1]:
-                return route
+            plan = self._attempt(rungs.pop())
+            if plan.peak > rungs[-1]:
+                return plan
         return self._refined(self._tightest.solved, floor)
 
-    def restart(self, route: Route, budget: int, present: Set[int]) -> Route:
-        """A route for the backward pass alone, when the forward pass did not keep all that `route` starts with."""
+    def restart(self, plan: Plan, budget: int, present: Set[int]) -> Plan:
+        """A plan for the backward pass alone, when the forward pass did not keep all that `plan` starts with."""
         problem, graph = self.problem, self.problem.graph
-        for schedule in (route.schedule, route.solved, None):
+        for schedule in (plan.schedule, plan.solved, None):
             cold = self._from_nothing(self._tightest.solved if schedule is None else schedule, present)
             if max(problem.backward_profile(cold)) <= budget:
                 break
-        refined = self._route(refine(problem, cold, budget, present), cold)
+        refined = self._plan_of(refine(problem, cold, budget, present), cold)
         assert refined.kept <= present & graph.final
-        return refined._replace(peak=max(problem.backward_profile(refined.schedule)))
+        peak = max(problem.backward_profile(refined.schedule))
+        # The forward pass is over, so if even the tightest schedule does not fit, it runs all the same.
+        check(problem, refined.schedule, refined.kept, max(budget, *problem.backward_profile(cold)), forward=False)
+        return refined._replace(peak=peak)
 
     def _from_nothing(self, schedule: Schedule, present: Set[int]) -> Schedule:
         graph = self.problem.graph
@@ -64,7 +75,7 @@ class Planner:
         return Chain(self.problem)
 
     @functools.cached_property
-    def _tightest(self) -> Route:
+    def _tightest(self) -> Plan:
         low, high = 0, max(self.plain.peak, 1)
         while (schedule := self._chain.solve(high)) is None:
             low, high = high, 2 * high
@@ -73,11 +84,11 @@ class Planner:
                 low = middle
             else:
                 high, schedule = middle, tighter
-        route = self._route(schedule)
+        plan = self._plan_of(schedule)
         cold = self._from_nothing(schedule, self.problem.graph.final)
-        return route._replace(peak=max(route.peak, *self.problem.backward_profile(cold)))
+        return plan._replace(peak=max(plan.peak, *self.problem.backward_profile(cold)))
 
-    def _attempt(self, budget: int) -> Route:
+    def _attempt(self, budget: int) -> Plan:
         # The chain is a model. Where the simulator finds more than it did, it is asked again for less.
         asked = budget
         while asked > 0 and (schedule := self._chain.solve(asked)) is not None:
@@ -87,10 +98,9 @@ class Planner:
             asked -= max(excess, budget // 100)
         return self._refined(self._tightest.solved, budget)
 
-    def _refined(self, schedule: Schedule, budget: int) -> Route:
-        return self._route(refine(self.problem, schedule, budget), schedule)
+    def _refined(self, schedule: Schedule, budget: int) -> Plan:
+        return self._plan_of(prefetch(self.problem, refine(self.problem, schedule, budget), budget), schedule)
 
-    def _route(self, schedule: Schedule, solved: Schedule | None = None) -> Route:
+    def _plan_of(self, schedule: Schedule, solved: Schedule | None = None) -> Plan:
         schedule, kept = trim(self.problem.graph, schedule)
-        check(self.problem.graph, schedule, kept)
-        return Route(schedule, kept, self.problem.lifetimes(schedule).peak(), solved or schedule)
+        return Plan(schedule, kept, self.problem.lifetimes(schedule).peak(), solved or schedule)

@@ -3,9 +3,10 @@
 import bisect
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from torch_memkit._lifetimes import Step
+from torch_memkit._native import _C
+from torch_memkit._native.records import RecordedOp
 from torch_memkit.checkpoint import _costs
 from torch_memkit.checkpoint._graph import Buffer, Graph, Node, Op
 
@@ -13,55 +14,16 @@ from torch_memkit.checkpoint._graph import Buffer, Graph, Node, Op
 _GENERATOR_STATE = 2 * 5056
 
 
-class RecordedOp(NamedTuple):
-    name: str
-    operands: list[tuple[int, int]]  # The value read, and the one left in its place or -1.
-    results: list[int]
-    repeatable: bool
-    random: bool
-    autocast: bool
-    foreign_hooks: bool
-    opaque: bool
-    after_emptying: bool
-    node: int
-    structure: int
-    shapes: int
-    elements_read: int
-    elements_made: int
-    workspace: int
-    unexplained: int
-
-
-class RecordedValue(NamedTuple):
-    buffer: int
-    producer: int
-    source: bool
-    used_in_forward: bool
-
-
-class RecordedBuffer(NamedTuple):
-    nbytes: int
-    born: int
-    released: int
-    value: int
-    emptied: bool
-    differentiable: bool
-
-
-class RecordedTicket(NamedTuple):
-    buffer: int
-    node: int
-    alive: bool
-
-
 class Recording:
-    def __init__(self, native: Any) -> None:
+    def __init__(self, native: "_C.Pass") -> None:
         self.native = native
-        self.ops = [RecordedOp(*row) for row in native.ops()]
-        self.values = [RecordedValue(*row) for row in native.values()]
-        self.buffers = [RecordedBuffer(*row) for row in native.buffers()]
-        self.tickets = [RecordedTicket(*row) for row in native.tickets()]
-        self.unexplained: int = native.unexplained()
+        self.ops, self.values, self.buffers, self.slots = (
+            native.ops(),
+            native.values(),
+            native.buffers(),
+            native.slots(),
+        )
+        self.unexplained = native.unexplained()
         self._node_numbers = [op.node for op in self.ops]
 
     def position_of(self, sequence_number: int) -> int:
@@ -72,7 +34,7 @@ class Recording:
         """The buffers that outlived the forward pass, but for the casts of weights that autocast caches."""
 
         def is_cached_cast(op: RecordedOp) -> bool:
-            sources = [self.buffers[self.values[value].buffer] for value, _ in op.operands]
+            sources = [self.buffers[self.values[value].buffer] for value in op.reads]
             return op.name == "aten::_to_copy" and all(source.born < 0 and source.differentiable for source in sources)
 
         return frozenset(
@@ -84,11 +46,11 @@ class Recording:
         groups: list[set[int]] = [set()]
         for op in self.ops:
             groups += [set()] if op.after_emptying else []
-            groups[-1].update(self.values[value].buffer for value, _ in op.operands)
+            groups[-1].update(self.values[value].buffer for value in op.reads)
         return max(sum(self.buffers[b].nbytes for b in group if self.buffers[b].emptied) for group in groups)
 
     def graph(self, steps: Sequence[tuple[int, Sequence[int]]], offload: bool) -> Graph:
-        """`steps` has the sequence number and the tickets of each autograd node, in the order in which they run."""
+        """`steps` has the sequence number and the slots of each autograd node, in the order in which they run."""
         count = len(self.ops)
         buffers = [
             Buffer(b.nbytes, min(b.born, count - 1), count if b.released < 0 else min(b.released, count))
@@ -113,19 +75,24 @@ class Recording:
             barriers.append(count)
         permanent -= {index for index, buffer in enumerate(self.buffers) if buffer.emptied}
 
-        parked: dict[int, int] = {}
+        offloaded: dict[int, int] = {}
         fetcher = {}
         buffers.append(Buffer(0, 0, 1))  # Pinned memory, which is outside the budget.
-        for value in sorted(value for value in final if offload and self.buffers[buffer_of[value]].released >= 0):
-            twin, park, fetch = len(buffer_of), count + 2 * len(parked), count + 2 * len(parked) + 1
-            cost = buffers[buffer_of[value]].size * _costs.ROUND_TRIP_COST_PER_BYTE // 2
-            ops[park] = Op("park", producer[value] + 0.25, (value,), (twin,), {}, 0, 0, cost, "park")
+        movable = sorted(value for value in final if offload and self.buffers[buffer_of[value]].released >= 0)
+        sizes = {value: buffers[buffer_of[value]].size for value in movable}
+        hidden = _costs.hidden_copies(sizes, {value: ops[producer[value]].cost for value in movable}, ops.values())
+        for value in movable:
+            twin, store, fetch = len(buffer_of), count + 2 * len(offloaded), count + 2 * len(offloaded) + 1
+            cost = _costs.copy_cost(sizes[value], hidden=value in hidden)
+            ops[store] = Op("offload", producer[value] + 0.25, (value,), (twin,), {}, 0, 0, cost, "offload")
             ops[fetch] = Op("fetch", producer[value] + 0.5, (twin,), (value,), {}, 0, 0, cost, "fetch")
             buffer_of.append(len(buffers) - 1)
-            parked[value], fetcher[twin], producer[twin] = twin, fetch, park
+            offloaded[value], fetcher[twin], producer[twin] = twin, fetch, store
             final.add(twin)
         nodes = self._nodes(steps, producer)
-        return Graph(buffers, buffer_of, producer, final, ops, forward, nodes, permanent, barriers, parked, fetcher)
+        return Graph(
+            buffers, buffer_of, producer, final, ops, forward, nodes, permanent, barriers, offloaded, fetcher, hidden
+        )
 
     def _unreleased(self) -> list[int]:
         return [index for index, buffer in enumerate(self.buffers) if buffer.born >= 0 and buffer.released < 0]
@@ -136,27 +103,29 @@ class Recording:
         def size(value: int) -> int:
             return self.buffers[self.values[value].buffer].nbytes
 
-        reads = tuple(dict.fromkeys(value for value, _ in op.operands if value in producer))
-        overwrites = {new: old for old, new in op.operands if new in producer and old in producer}
+        reads = tuple(dict.fromkeys(value for value in op.reads if value in producer))
+        overwrites = {
+            new: old for old, new in zip(op.reads, op.leaves, strict=True) if new in producer and old in producer
+        }
         fresh = [value for value in op.results if value >= 0]
         makes = (*overwrites, *(value for value in fresh if value in producer))
         # Results that are fixed are made again too, and dropped. So are the copies of the state that it writes.
         discarded = [v for v in fresh if v not in producer] + [
-            old for old, new in op.operands if new >= 0 and old not in producer
+            old for old, new in zip(op.reads, op.leaves, strict=True) if new >= 0 and old not in producer
         ]
         workspace = op.workspace + sum(map(size, discarded)) + op.random * _GENERATOR_STATE
-        elements = max(op.elements_made, op.elements_read // max(len(op.operands), 1))
+        elements = max(op.elements_made, op.elements_read // max(len(op.reads), 1))
         flops = _costs.count_flops(op.name, elements, functools.partial(self.native.call, position))
         cost = _costs.cost(flops, sum(map(size, (*reads, *makes))), op.random * elements)
         return Op(op.name.removeprefix("aten::"), position, reads, makes, overwrites, workspace, flops, cost)
 
     def _nodes(self, steps: Sequence[tuple[int, Sequence[int]]], producer: dict[int, int]) -> list[Node]:
         nodes, position = [], 0
-        for number, tickets in reversed(steps):
-            saved = dict.fromkeys(self.tickets[ticket].buffer for ticket in tickets)
+        for number, slots in reversed(steps):
+            saved = dict.fromkeys(self.slots[slot].buffer for slot in slots)
             needs = tuple(self.buffers[buffer].value for buffer in saved if self.buffers[buffer].value in producer)
             fixed = tuple(buffer for buffer in saved if self.buffers[buffer].value not in producer)
             # A custom Function's node is older than the operators inside it.
             position = max(position, self.position_of(number), *(producer[value] for value in needs))
-            nodes.append(Node(position, needs, fixed, tuple(tickets)))
+            nodes.append(Node(position, needs, fixed, tuple(slots)))
         return [Node(len(self.ops) - 1, fixed=tuple(self._unreleased())), *reversed(nodes)]

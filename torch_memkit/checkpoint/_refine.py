@@ -22,22 +22,40 @@ def refine(problem: Problem, schedule: Schedule, budget: int, present: Set[int] 
     With `present`, the forward pass is over, and has left just those values.
     """
     start = len(problem.graph.forward)
-    while True:
-        profile = problem.lifetimes(schedule).profile()
-        if present is not None:
-            profile[:start] = [-budget] * start
-        removed = set()
-        savings = _savings(problem, schedule, problem.graph.final if present is None else present)
-        for saving in sorted(savings, key=lambda s: -s.cost / (sum(size for _, size in s.extensions) + 1)):
-            first, end = min(step for step, _ in saving.extensions), start + saving.place
-            size = sum(size for _, size in saving.extensions)
-            if size == 0 or max(profile[first:end], default=0) + size <= budget:
-                removed.add(saving.place)
-                for step, nbytes in saving.extensions:
-                    profile[step:end] = [live + nbytes for live in profile[step:end]]
-        if not removed:
-            return schedule
-        schedule = trim(problem.graph, [entry for index, entry in enumerate(schedule) if index not in removed])[0]
+
+    def profile_of(entries: Schedule) -> list[int]:
+        profile = problem.lifetimes(entries).profile()
+        return profile if present is None else [-budget] * start + profile[start:]
+
+    profile = profile_of(schedule)
+    limit = max(budget, *profile)
+    while places := _affordable(problem, schedule, profile, budget, present):
+        # Each was priced as if the others stayed, and a copy that one would keep may be made by another.
+        while True:
+            removed = set(places)
+            shorter = trim(problem.graph, [entry for place, entry in enumerate(schedule) if place not in removed])[0]
+            if max(profile := profile_of(shorter)) <= limit:
+                break
+            if not (places := places[: len(places) // 2]):
+                return schedule
+        schedule = shorter
+    return schedule
+
+
+def _affordable(
+    problem: Problem, schedule: Schedule, profile: list[int], budget: int, present: Set[int] | None
+) -> list[int]:
+    """The places of the operators to take out, the best first."""
+    start, profile, places = len(problem.graph.forward), list(profile), []
+    savings = _savings(problem, schedule, problem.graph.final if present is None else present)
+    for saving in sorted(savings, key=lambda s: -s.cost / (sum(size for _, size in s.extensions) + 1)):
+        first, end = min(step for step, _ in saving.extensions), start + saving.place
+        size = sum(size for _, size in saving.extensions)
+        if size == 0 or max(profile[first:end], default=0) + size <= budget:
+            places.append(saving.place)
+            for step, nbytes in saving.extensions:
+                profile[step:end] = [live + nbytes for live in profile[step:end]]
+    return places
 
 
 def _savings(problem: Problem, schedule: Schedule, keepable: Set[int]) -> list[_Saving]:

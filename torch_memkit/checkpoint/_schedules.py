@@ -1,6 +1,5 @@
-"""Writing, trimming and checking schedules."""
+"""Writing and trimming schedules."""
 
-import bisect
 from collections.abc import Iterable, Set
 
 from torch_memkit.checkpoint._graph import Graph, Schedule
@@ -22,7 +21,7 @@ class Writer:
             value = open_values.pop()
             if value in self.available:
                 continue
-            twin = graph.parked.get(value)
+            twin = graph.offloaded.get(value)
             entry = graph.fetcher[twin] if twin is not None and twin in self.available else graph.producer[value]
             if entry not in needed:
                 needed.add(entry)
@@ -35,7 +34,7 @@ class Writer:
         if entry >= 0:
             return self._append(entry)
         # Operators can only run when autograd asks for a tensor.
-        if self.graph.nodes[~entry].tickets:
+        if self.graph.nodes[~entry].slots:
             self.schedule += self.finish_ops()
         self.schedule.append(entry)
 
@@ -91,30 +90,3 @@ def drops(graph: Graph, schedule: Schedule) -> list[list[int]]:
         wanted.difference_update(makes)
         wanted.update(graph.reads(entry))
     return rows[::-1]
-
-
-def check(graph: Graph, schedule: Schedule, kept: Set[int]) -> None:
-    """Raises unless the schedule can be carried out. It shares no code with the planner."""
-    problems = [f"keeps value {value}, which is overwritten" for value in kept if value not in graph.final]
-    if [~entry for entry in schedule if entry < 0] != list(range(len(graph.nodes))):
-        problems.append("does not run each node once, in order")
-    have, waiting = set(kept), []
-    for entry in schedule:
-        problems += [f"reads value {value}, which is not there" for value in graph.reads(entry) if value not in have]
-        if entry >= 0:
-            have -= set(graph.ops[entry].overwrites.values())
-            have |= set(graph.ops[entry].makes)
-            waiting.append(graph.ops[entry])
-            continue
-        node = graph.nodes[~entry]
-        section = bisect.bisect(graph.barriers, node.position)
-        if waiting and not node.tickets:
-            problems.append(f"runs {waiting[0].name} where autograd asks for nothing")
-        problems += [
-            f"runs {op.name} while its weights are freed"
-            for op in waiting
-            if op.verb == "run" and bisect.bisect(graph.barriers, op.position) != section
-        ]
-        waiting = []
-    if problems:
-        raise AssertionError(f"torch-memkit made a checkpoint plan that {problems[0]}. Please report this.")

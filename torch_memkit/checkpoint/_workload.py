@@ -1,18 +1,19 @@
-"""All that is known about passes with one list of operators and shapes: their graph, routes and measurements."""
+"""All that is known about passes with one list of operators and shapes: their graph, plans and measurements."""
 
 import functools
 import itertools
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from torch_memkit import _native
+from torch_memkit._native import _C
+from torch_memkit._native.records import Action, ForwardAction, Reading, Stop, Verb
 from torch_memkit._sizes import format_minimum
+from torch_memkit.checkpoint._backward_memory import Backward, measure_backward
 from torch_memkit.checkpoint._graph import Graph, Problem
-from torch_memkit.checkpoint._planner import Planner, Route
+from torch_memkit.checkpoint._planner import Plan, Planner
 from torch_memkit.checkpoint._recording import Recording
-from torch_memkit.checkpoint._rehearsal import rehearse
 from torch_memkit.checkpoint._schedules import drops
 
 # For the scalars around a loss.
@@ -20,52 +21,53 @@ _SLACK = 256
 _SCALAR = 16
 # Gathered weights, those of the next layer, their gradients, and the buffers that carry them.
 _COPIES_OF_FREED_WEIGHTS = 5
-_KEEP, _PARK = 1, 2
-_VERBS = {"run": 0, "park": 1, "fetch": 2}
 
 # The bytes of each parameter that has no gradient yet, by index.
 Missing = frozenset[tuple[int, int]]
 
 
-class Situation(NamedTuple):
+class Conditions(NamedTuple):
     held: frozenset[int]
     missing: Missing
-    unknown: tuple[int, ...]  # For each node, the bytes beyond what the rehearsal found: a guess, or a measurement.
+    unknown: tuple[
+        int, ...
+    ]  # For each node, the bytes beyond what measuring the nodes found: a guess, or a measurement.
 
 
-class Course:
-    """A route as the extension carries it out."""
+class CompiledPlan:
+    """A plan as the extension carries it out."""
 
-    def __init__(self, graph: Graph, route: Route, drop: bool = True) -> None:
-        self.route = route
-        self.extra_flops = sum(graph.ops[entry].flops for entry in route.schedule if entry >= 0)
+    def __init__(self, graph: Graph, plan: Plan, drop: bool = True) -> None:
+        self.plan = plan
+        self.extra_flops = sum(graph.ops[entry].flops for entry in plan.schedule if entry >= 0)
         self.stops: list[tuple[int, int]] = []  # For each, where its operators start in the schedule, and its node.
-        original = {twin: value for value, twin in graph.parked.items()}
-        stops, actions = [], []
-        for index, (entry, dropped) in enumerate(zip(route.schedule, drops(graph, route.schedule), strict=True)):
+        original = {twin: value for value, twin in graph.offloaded.items()}
+        stops: list[Stop] = []
+        actions: list[Action] = []
+        for index, (entry, dropped) in enumerate(zip(plan.schedule, drops(graph, plan.schedule), strict=True)):
             dropped = [value for value in dropped if drop and value not in original]
             if entry >= 0:
                 op = graph.ops[entry]
-                subject = entry if op.verb == "run" else op.reads[0] if op.verb == "park" else op.makes[0]
-                actions.append((_VERBS[op.verb], subject, dropped))
-            elif graph.nodes[~entry].tickets:
+                subject = entry if op.verb == "run" else op.reads[0] if op.verb == "offload" else op.makes[0]
+                actions.append(Action(Verb[op.verb.upper()], subject, dropped))
+            elif graph.nodes[~entry].slots:
                 self.stops.append((index - len(actions), index))
-                stops.append((actions, graph.nodes[~entry].tickets, dropped))
+                stops.append(Stop(actions, graph.nodes[~entry].slots, dropped))
                 actions = []
-        self.native = _native.extension().Schedule([value for value in route.kept if value not in original], stops)
+        self.native = _C.Schedule(kept=[value for value in plan.kept if value not in original], stops=stops)
 
 
 class Workload:
     def __init__(
         self,
-        native: Any,
+        native: "_C.Pass",
         outputs: Sequence[torch.Tensor],
         indices: Mapping[int, int],
         device: torch.device,
         offload: bool,
     ) -> None:
         recording = Recording(native)
-        self._backward = rehearse(recording, outputs, indices, device)
+        self._backward = measure_backward(recording, outputs, indices, device)
         self.graph = recording.graph(self._backward.steps, offload)
         self._outputs = recording.outputs()
         # What is left of them once the program has taken the loss and dropped the rest, if there is a loss.
@@ -74,35 +76,35 @@ class Workload:
         self._seen_held: frozenset[int] | None = None
         self._unexplained = recording.unexplained + _SLACK
         fixed = {*self.graph.permanent, *(buffer for node in self.graph.nodes for buffer in node.fixed)}
-        self._bytes_to_plan = sum(self.graph.buffers[buffer].size for buffer in fixed) + self._backward.rehearsed
+        self._bytes_to_plan = sum(self.graph.buffers[buffer].size for buffer in fixed) + self._backward.measuring_peak
         self._bytes_to_plan += self._unexplained
         self._freed_weights = recording.largest_emptied_group()
         self._structure, self._elements = (
             [getattr(op, key) for op in recording.ops] for key in ("structure", "elements_read")
         )
-        self._lent = [value.used_in_forward for value in recording.values]
+        self._used_in_forward = [value.used_in_forward for value in recording.values]
         self._measured: dict[Missing, tuple[int, ...]] = {}
         self.planner = functools.lru_cache(4)(
             functools.partial(_planner, self.graph, self._backward, self._unexplained)
         )
-        self._courses: dict[Situation, tuple[Course, Any] | None] = {}
+        self._compiled: dict[Conditions, tuple[CompiledPlan, _C.ForwardPlan] | None] = {}
 
-    def situation(self, missing: Missing) -> Situation:
+    def conditions(self, missing: Missing) -> Conditions:
         """The program is taken to hold what it has before, or at first all the outputs."""
         held = self._outputs if self._seen_held is None else self._seen_held
-        return Situation(held, missing, self._measured.get(missing) or self.guesses(missing))
+        return Conditions(held, missing, self._measured.get(missing) or self.guesses(missing))
 
-    def expect(self, missing: Missing, budget: int, drops_outputs: bool) -> Situation:
+    def expect(self, missing: Missing, budget: int, drops_outputs: bool) -> Conditions:
         """Counts on the program to keep just the loss, if that is its habit or the only way to fit."""
-        situation = self.situation(missing)
-        lean = situation._replace(held=self.losses)
+        conditions = self.conditions(missing)
+        lean = conditions._replace(held=self.losses)
         can_be_lean = self._seen_held is None and self._bytes_to_plan <= budget
-        if can_be_lean and (drops_outputs or not self.course(situation, budget)):
-            return lean if self.course(lean, budget) else situation
-        return situation
+        if can_be_lean and (drops_outputs or not self.compiled_plan(conditions, budget)):
+            return lean if self.compiled_plan(lean, budget) else conditions
+        return conditions
 
-    def refusal(self, situation: Situation, budget: int) -> ValueError:
-        smallest, lean = (self.planner(s).smallest_budget for s in (situation, situation._replace(held=self.losses)))
+    def refusal(self, conditions: Conditions, budget: int) -> ValueError:
+        smallest, lean = (self.planner(s).smallest_budget for s in (conditions, conditions._replace(held=self.losses)))
         lean = max(lean, self._bytes_to_plan)
         message = (
             f"a budget of {budget} bytes is too small for this model and input: the smallest budget that works is "
@@ -110,7 +112,7 @@ class Workload:
         )
         if lean < smallest:
             message += f" With all outputs but the loss dropped before backward(), it is {format_minimum(lean)}."
-        if situation.missing:
+        if conditions.missing:
             message += " Gradients that do not exist yet count; zero_grad(set_to_none=False) keeps them out."
         return ValueError(message)
 
@@ -121,33 +123,36 @@ class Workload:
     def note_held(self, held: frozenset[int]) -> None:
         self._seen_held = held | (self._seen_held or frozenset())
 
-    def course(self, situation: Situation, budget: int) -> tuple[Course, Any] | None:
-        """The best course and the guide to it, or None if the budget is too small."""
-        if situation not in self._courses:
-            if len(self._courses) >= 8:
-                del self._courses[next(iter(self._courses))]
-            route = self.planner(situation).plan(budget)
-            self._courses[situation] = route and (Course(self.graph, route), self._guide(route.kept))
-        return self._courses[situation]
+    def compiled_plan(self, conditions: Conditions, budget: int) -> tuple[CompiledPlan, "_C.ForwardPlan"] | None:
+        """The best plan and its part in the forward pass, or None if the budget is too small."""
+        if conditions not in self._compiled:
+            if len(self._compiled) >= 8:
+                del self._compiled[next(iter(self._compiled))]
+            plan = self.planner(conditions).plan(budget)
+            self._compiled[conditions] = plan and (
+                CompiledPlan(self.graph, plan),
+                self._forward_plan(plan, conditions, budget),
+            )
+        return self._compiled[conditions]
 
-    def present(self, native: Any) -> Set[int]:
-        in_memory, parked = native.present()
-        return {*in_memory, *(self.graph.parked[value] for value in parked if value in self.graph.parked)}
+    def present(self, native: "_C.Pass") -> Set[int]:
+        twins = self.graph.offloaded
+        return {*native.resident_values(), *(twins[value] for value in native.offloaded_values() if value in twins)}
 
-    def known_problem(self, situation: Situation) -> Problem:
+    def known_problem(self, conditions: Conditions) -> Problem:
         """Without the guesses, which are room left free and not memory expected."""
-        unknown = self._measured.get(situation.missing) or (0,) * len(self.graph.nodes)
-        return _problem(self.graph, self._backward, self._unexplained, situation._replace(unknown=unknown))
+        unknown = self._measured.get(conditions.missing) or (0,) * len(self.graph.nodes)
+        return _problem(self.graph, self._backward, self._unexplained, conditions._replace(unknown=unknown))
 
-    def learn(self, situation: Situation, course: Course, rows: Sequence[tuple[int, int, int]], budget: int) -> bool:
+    def learn(self, conditions: Conditions, compiled: CompiledPlan, rows: Sequence[Reading], budget: int) -> bool:
         """Replaces guesses by what a backward pass measured. False if that is more than the budget can hold."""
-        schedule, missing = course.route.schedule, situation.missing
-        nothing = situation._replace(unknown=(0,) * len(self.graph.nodes))
+        schedule, missing = compiled.plan.schedule, conditions.missing
+        nothing = conditions._replace(unknown=(0,) * len(self.graph.nodes))
         expected = _problem(self.graph, self._backward, self._unexplained, nothing).backward_profile(schedule)
         guesses, before = self.guesses(missing), self._measured.get(missing)
         unknown, start, own_excess = list(before or guesses), 0, 0
         for stop, since_the_last, own_peak in rows:
-            first_op, node = course.stops[stop]
+            first_op, node = compiled.stops[stop]
             excess = max(own_excess, since_the_last - max(expected[start:first_op], default=since_the_last), 0)
             for place in (place for place in range(start, first_op) if schedule[place] < 0):
                 index = ~schedule[place]
@@ -156,7 +161,7 @@ class Workload:
                 measured = max(excess, bound)
                 unknown[index] = max(measured, before[index]) if before else measured
             start, own_excess = node, own_peak - max(expected[first_op:node], default=own_peak)
-        if self.course(self.situation(missing)._replace(unknown=tuple(unknown)), budget) is None:
+        if self.compiled_plan(self.conditions(missing)._replace(unknown=tuple(unknown)), budget) is None:
             return False
         self._measured[missing] = tuple(unknown)
         return True
@@ -164,26 +169,31 @@ class Workload:
     def is_measured(self, missing: Missing) -> bool:
         return missing in self._measured
 
-    def _guide(self, kept: Set[int]) -> Any:
-        fates = [
-            _KEEP * (lent or value in kept) | _PARK * (self.graph.parked.get(value) in kept)
-            for value, lent in enumerate(self._lent)
+    def _forward_plan(self, plan: Plan, conditions: Conditions, budget: int) -> "_C.ForwardPlan":
+        actions = [
+            ForwardAction(
+                ForwardAction.KEEP * (used or value in plan.kept)
+                | ForwardAction.OFFLOAD * (self.graph.offloaded.get(value) in plan.kept)
+            )
+            for value, used in enumerate(self._used_in_forward)
         ]
-        return _native.extension().Guide(self._structure, self._elements, fates)
+        profile = self.planner(conditions).problem.lifetimes(plan.schedule).profile()[: len(self._structure)]
+        slack = [budget - live - _SLACK for live in profile]
+        return _C.ForwardPlan(structure=self._structure, elements=self._elements, slack=slack, actions=actions)
 
 
-def _problem(graph: Graph, backward: Any, unexplained: int, situation: Situation) -> Problem:
-    missing = {-1, *(index for index, _ in situation.missing)}
+def _problem(graph: Graph, backward: Backward, unexplained: int, conditions: Conditions) -> Problem:
+    missing = {-1, *(index for index, _ in conditions.missing)}
     born = [sum(nbytes for index, nbytes in leaves if index in missing) for leaves in backward.leaves]
     around = [
         grown + unknown
-        for grown, unknown in zip(itertools.accumulate(born, initial=unexplained), situation.unknown, strict=False)
+        for grown, unknown in zip(itertools.accumulate(born, initial=unexplained), conditions.unknown, strict=False)
     ]
     waiting, running = (
         [a + b for a, b in zip(around, own, strict=True)] for own in (backward.waiting, backward.running)
     )
-    return Problem(graph, situation.held, waiting, running)
+    return Problem(graph, conditions.held, waiting, running)
 
 
-def _planner(graph: Graph, backward: Any, unexplained: int, situation: Situation) -> Planner:
-    return Planner(_problem(graph, backward, unexplained, situation))
+def _planner(graph: Graph, backward: Backward, unexplained: int, conditions: Conditions) -> Planner:
+    return Planner(_problem(graph, backward, unexplained, conditions))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_memkit._compat import loader as compat
+from torch_memkit._native import _C
 from torch_memkit.pinned import _role
 
 _HOST = torch.device("cpu")
@@ -17,7 +18,7 @@ def collate(batch: Sequence[Any]) -> Any:
 
     In a DataLoader worker it only stacks, because a worker must not start CUDA.
     """
-    if _role.pool() is None and not _role.can_pin():
+    if not _role.pool_serves() and not _role.can_pin():
         return collate_unpinned(batch)
     # Users register their own types in torch's table, at any time.
     return _collate(batch, _pinning_table(tuple(compat.default_collate_fn_map.items())))
@@ -53,8 +54,7 @@ def _pinning_table(entries: tuple[tuple[Any, Callable[..., Any]], ...]) -> dict[
 
 
 def _stack_pinned(samples: Sequence[Any], **context: Any) -> Any:
-    native = _role.pool()
-    stacked = native.stack_pinned(samples) if native else None
+    stacked = _C.stack_pinned(samples) if _role.pool_serves() else None
     return _collate_then_pin(compat.collate_tensor_fn, samples, **context) if stacked is None else stacked
 
 

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 from torch_memkit import _native, _supported
 from torch_memkit._compat import loader as compat
 from torch_memkit._device import Device, accelerator, accelerator_device
+from torch_memkit._native import _C
 from torch_memkit.data._collate import collate, collate_unpinned
 from torch_memkit.data._packing import Packed, Packer, unpack
 from torch_memkit.data._prefetch import DeviceIterator
@@ -34,18 +35,18 @@ class DataLoader(compat.DataLoaderBase[T]):
 
     def _make_iterator(self) -> Any:
         wanted = self.pin_memory or (self.device is not None and accelerator_device(self.device) is not None)
-        pinned = wanted and _role.pool() is not None
+        pinned = wanted and _role.pool_serves()
         is_default = self.collate_fn is default_collate
         collate_fn = collate_unpinned if is_default else self.collate_fn
         if self.num_workers == 0 and pinned and is_default:
             return self._plain_iterator(collate_fn=collate, pin_memory=False)
         # Torch's pin thread takes over where the pool cannot serve but torch can.
         torch_pins = wanted and not pinned and accelerator() is not None
-        native = None if self.num_workers == 0 or torch_pins else _native.optional_extension()
         reader = None
-        # The arena is a sparse file of 2^48 bytes for each worker, which `ulimit -f` or a sandbox may refuse.
-        with contextlib.suppress(RuntimeError):
-            reader = native and native.ArenaReader(self.num_workers, pinned)
+        if self.num_workers > 0 and not torch_pins and _native.is_available():
+            # The arena is a sparse file of 2^48 bytes for each worker, which `ulimit -f` or a sandbox may refuse.
+            with contextlib.suppress(RuntimeError):
+                reader = _C.ArenaReader(self.num_workers, pinned)
         if reader is None:
             return self._plain_iterator(collate_fn=collate_fn, pin_memory=wanted and accelerator() is not None)
         self.check_worker_number_rationality()
@@ -54,14 +55,15 @@ class DataLoader(compat.DataLoaderBase[T]):
 
 
 class _ArenaIterator(compat.WorkerIterator):
-    def __init__(self, loader: torch.utils.data.DataLoader[Any], reader: Any, pinned: bool) -> None:
-        self._reader = reader
+    def __init__(self, loader: torch.utils.data.DataLoader[Any], reader: "_C.ArenaReader", pinned: bool) -> None:
+        self._reader: _C.ArenaReader | None = reader
         self._pinned = pinned
         super().__init__(loader)
 
     def _received(self, message: Any) -> Any:
         if not isinstance(message, Packed):
             return message
+        assert self._reader is not None
         batch = unpack(message, self._reader)
         # What came through the arena is pinned already. This is for the rest, and for objects that pin themselves.
         return _role.call_in_role(compat.pin_batch, (batch,), {}) if self._pinned else batch

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from torch_memkit import _native, _nested
+from torch_memkit import _nested
 from torch_memkit._compat import loader as compat
+from torch_memkit._native import _C
 
 # A tensor is sent with its gaps, so that it keeps its strides. One that is mostly gaps goes torch's way.
 _LARGEST_GAPS = 1 << 16
@@ -27,7 +28,7 @@ class Packer:
     def __init__(self, collate_fn: Callable[[Any], Any], descriptor: int) -> None:
         self._collate_fn = collate_fn
         self._descriptor = descriptor
-        self._writer: Any = None
+        self._writer: _C.ArenaWriter | None = None
 
     def __reduce__(self) -> Any:
         return _packer_in_new_process, (self._collate_fn, reduction.DupFd(self._descriptor))
@@ -36,7 +37,7 @@ class Packer:
         if self._writer is None:
             worker = get_worker_info()
             assert worker is not None
-            self._writer = _native.extension().ArenaWriter(self._descriptor, worker.id)
+            self._writer = _C.ArenaWriter(self._descriptor, worker.id)
         # Pickled here, and not on the queue's thread, where a failure would leave the consumer waiting for ever.
         pickled, tensors = _pickle_around_tensors(self._collate(samples))
         return Packed(self._writer.send(tensors), pickled)
@@ -56,10 +57,11 @@ class Packer:
         first = samples[0]
         if not (type(first) is torch.Tensor and first.is_cpu and _nested.is_plain(first)):
             return compat.collate_tensor_fn(samples, **context)
+        assert self._writer is not None
         return torch.stack(samples, out=self._writer.empty((len(samples), *first.shape), first.dtype))  # type: ignore[arg-type]
 
 
-def unpack(packed: Packed, reader: Any) -> Any:
+def unpack(packed: Packed, reader: "_C.ArenaReader") -> Any:
     return _Unpickler(packed.pickled, reader.receive(packed.manifest)).load()
 
 

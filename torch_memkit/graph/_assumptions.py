@@ -12,6 +12,7 @@ import torch
 
 from torch_memkit import _native
 from torch_memkit._compat import graphs as compat
+from torch_memkit._native import _C
 from torch_memkit.graph._trust import is_tensor_function, is_transparent
 from torch_memkit.graph._values import CONSTANTS, is_plain_tensor, items_of
 
@@ -79,9 +80,9 @@ def memory_groups(tensors: Sequence[torch.Tensor], written: Set[int]) -> list[in
     # Taking an address fetches a lazy tensor. Once the written ones are real, one that is still lazy is none of them.
     for index in written:
         tensors[index].untyped_storage()
-    native = _native.loaded_extension()
+    loaded = _native.is_loaded()
     owners = [
-        compat.base_of(tensor) if native and native.is_lazy(tensor) else tensor.untyped_storage() for tensor in tensors
+        compat.base_of(tensor) if loaded and _C.is_lazy(tensor) else tensor.untyped_storage() for tensor in tensors
     ]
     groups = [first.setdefault(id(owner), index) for index, owner in enumerate(owners)]
     # Two storages can cover the same bytes, as after two calls of `from_numpy`.

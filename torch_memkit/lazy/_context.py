@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_memkit import _native, _nested, _supported
+from torch_memkit._native import _C
 
 
 @contextlib.contextmanager
@@ -14,15 +15,13 @@ def lazy_alloc() -> Iterator[None]:
     The context is local to its thread, and nests.
     """
     _supported.require("lazy_alloc")
-    native = _native.extension()
-    outer = native.exchange_lazy(True)
+    outer = _C.exchange_lazy(True)
     try:
         yield
     finally:
-        native.exchange_lazy(outer)
+        _C.exchange_lazy(outer)
 
 
 def is_lazy(obj: Any) -> bool:
     """Whether any tensor in `obj` is still without storage. Touches nothing."""
-    native = _native.loaded_extension()
-    return native is not None and any(map(native.is_lazy, _nested.dense_tensors(obj)))
+    return _native.is_loaded() and any(map(_C.is_lazy, _nested.dense_tensors(obj)))

@@ -5,10 +5,13 @@ from typing import TypeVar
 
 import torch
 
-from torch_memkit import _compat, _native, _nested
+from torch_memkit import _compat, _nested
+from torch_memkit._device import accelerator_device
+from torch_memkit._native import _C
 from torch_memkit.lazy._context import is_lazy, lazy_alloc
 from torch_memkit.lazy._progress import progress
 from torch_memkit.pinned import _role
+from torch_memkit.streams._transfer import can_upload, start_upload_into
 
 T = TypeVar("T")
 
@@ -81,7 +84,7 @@ class _Mover:
     def give_storage(self, obj: object) -> None:
         for tensor in _nested.dense_tensors(obj):
             if is_lazy(tensor):
-                _native.extension().materialize(tensor)
+                _C.materialize(tensor)
                 self._advance()
 
     def finish(self) -> None:
@@ -105,6 +108,10 @@ class _Mover:
             return copy
         # One copy runs while the next tensor is computed. More would let pinned memory grow to the whole model.
         self.finish()
-        moved = copy.to(device, non_blocking=True)
-        self._upload = torch.accelerator.current_stream(moved.device).record_event()
+        place = accelerator_device(device)
+        if place is None or not can_upload(copy, place):
+            return copy.to(device)
+        # The model's memory should belong to the stream that will use it, as it does after `.to`.
+        moved = torch.empty_like(copy, device=place)
+        self._upload = start_upload_into(moved, copy)
         return moved

@@ -2,6 +2,7 @@
 
 from torch_memkit import _native
 from torch_memkit._device import accelerator
+from torch_memkit._native import _C
 from torch_memkit._sizes import Size, parse_size
 from torch_memkit._warn import warn
 from torch_memkit.pinned import _role
@@ -10,13 +11,13 @@ from torch_memkit.pinned import _role
 def install() -> None:
     """Serve torch's own pinned allocations from the pool: `pin_memory()`, `pin_memory=True`, non-blocking downloads."""
     if _role.has_pool():
-        _native.extension().serve_torch(True)
+        _C.serve_torch(True)
 
 
 def uninstall() -> None:
     """Undo `install`. Tensors that came from the pool stay valid."""
-    if native := _native.loaded_extension():
-        native.serve_torch(False)
+    if _native.is_loaded():
+        _C.serve_torch(False)
 
 
 def stats() -> dict[str, int]:
@@ -25,25 +26,25 @@ def stats() -> dict[str, int]:
     `allocations` and `allocated_bytes` count what is locked; `active_requests` and `active_bytes` count what is
     handed out or still being copied.
     """
-    return dict(sorted(_native.extension().pool_stats().items()))
+    return dict(sorted(_C.pool_stats().items()))
 
 
 def empty_cache() -> None:
     """Unlock and give back the memory that no tensor or unfinished copy uses. This may wait for the device."""
-    if accelerator() is not None and (native := _native.loaded_extension()):
-        native.empty_pool_cache()
-        native.unlock_dropped()
+    if accelerator() is not None and _native.is_loaded():
+        _C.empty_pool_cache()
+        _C.unlock_dropped()
 
 
 def set_limit(size: Size | None) -> None:
     """Lock at most `size` for the pool, or any amount with None. Past it, pinning raises `torch.OutOfMemoryError`."""
     limit = None if size is None else parse_size(size)
     if _role.has_pool():
-        _native.extension().set_pool_limit(limit)
+        _C.set_pool_limit(limit)
 
 
 def reserve(size: Size) -> None:
     """Lock `size` of free memory now, in one piece, so that later allocations need not call the driver."""
     count = parse_size(size)
-    if _role.has_pool() and not _native.extension().reserve_in_pool(count):
+    if _role.has_pool() and not _C.reserve_in_pool(count):
         warn(f"the driver refused to lock {count} bytes, so nothing was reserved.")

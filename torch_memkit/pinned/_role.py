@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
-from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
 from torch.utils.data import get_worker_info
 
 from torch_memkit import _native, _supported
-from torch_memkit._device import accelerator, is_nvidia
+from torch_memkit._device import accelerator, is_nvidia, per_process
+from torch_memkit._native import _C
 from torch_memkit._warn import warn
+
+T = TypeVar("T")
 
 
 def can_pin() -> bool:
@@ -28,16 +29,15 @@ def has_pool() -> bool:
     return can_pin() and is_nvidia()
 
 
-@functools.cache
-def pool() -> ModuleType | None:
-    """The extension, if its pool can serve. Otherwise pinning is torch's own, or not possible at all."""
-    return _native.optional_extension() if has_pool() else None
+@per_process
+def pool_serves() -> bool:
+    """If not, pinning is torch's own, or not possible at all."""
+    return has_pool() and _native.is_available()
 
 
-def call_in_role(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_in_role(function: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]) -> T:
     """Call something that asks torch for pinned memory, and serve that from the pool if there is one."""
-    native = pool()
-    return native.call_in_role(function, args, kwargs) if native else function(*args, **kwargs)
+    return _C.call_in_role(function, args, kwargs) if pool_serves() else function(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -45,18 +45,16 @@ def pinned_role(enabled: bool) -> Iterator[None]:
     """Choose whether this thread's factory functions take CPU memory from the pool."""
     if enabled:
         _supported.require("lazy_alloc")  # Factories are caught by the same kernel.
-    native = _native.extension() if enabled else _native.loaded_extension()
-    outer = native is not None and native.exchange_pinned(enabled)
+    if not _native.is_loaded():
+        yield
+        return
+    outer = _C.exchange_pinned(enabled)
     try:
         yield
     finally:
-        if native is not None:
-            native.exchange_pinned(outer)
+        _C.exchange_pinned(outer)
 
 
 @functools.cache
 def _warn_no_accelerator() -> None:
     warn("torch-memkit found no accelerator, so pinning returns ordinary memory.")
-
-
-os.register_at_fork(after_in_child=pool.cache_clear)

@@ -6,6 +6,7 @@ import torch
 
 from torch_memkit import _compat, _native, _nested, _supported
 from torch_memkit._device import accelerator
+from torch_memkit._native import _C
 from torch_memkit.pinned import _role
 
 T = TypeVar("T")
@@ -13,11 +14,10 @@ T = TypeVar("T")
 
 def empty(*size: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
     """`torch.empty`, from the pinned pool if `pin_memory` is set."""
-    native = _role.pool() if pin_memory else None
-    if native is None:
+    if not (pin_memory and _role.pool_serves()):
         return torch.empty(*size, pin_memory=pin_memory and _role.can_pin(), **options)
-    quick: torch.Tensor | None = native.empty_pinned(size, options)
-    return native.call_in_role(torch.empty, size, {**options, "pin_memory": True}) if quick is None else quick
+    quick = _C.empty_pinned(size, options)
+    return _C.call_in_role(torch.empty, size, {**options, "pin_memory": True}) if quick is None else quick
 
 
 def pin(obj: T) -> T:
@@ -48,14 +48,13 @@ def pin_(obj: T) -> T:
     if not _role.can_pin():
         return obj
     _supported.require("pinning")
-    native = _native.extension()
-    native.unlock_dropped()  # Or else a dropped alias of this memory would make it look pinned.
+    _C.unlock_dropped()  # Or else a dropped alias of this memory would make it look pinned.
     locked: list[torch.Tensor] = []
     for tensor in tensors:
         storage = tensor.untyped_storage()
         if storage.nbytes() == 0 or tensor.is_pinned():
             continue
-        if not native.lock_in_place(tensor, storage.is_shared()):
+        if not _C.lock_in_place(tensor, storage.is_shared()):
             unpin_(locked)
             raise RuntimeError(
                 f"the driver refused to lock {storage.nbytes()} bytes in place. They may be read-only, overlap "
@@ -67,10 +66,10 @@ def pin_(obj: T) -> T:
 
 def unpin_(obj: T) -> T:
     """Undo `pin_`, which waits for the device. Tensors that were not locked in place stay as they are."""
-    if accelerator() is not None and (native := _native.loaded_extension()):
+    if accelerator() is not None and _native.is_loaded():
         for tensor in _nested.dense_tensors(obj):
-            if tensor.is_cpu and not native.is_lazy(tensor):
-                native.unlock_in_place(tensor)
+            if tensor.is_cpu and not _C.is_lazy(tensor):
+                _C.unlock_in_place(tensor)
     return obj
 
 

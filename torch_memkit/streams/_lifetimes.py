@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from torch_memkit import _native, _nested, _supported
+from torch_memkit import _nested, _supported
 from torch_memkit._device import accelerator
+from torch_memkit._native import _C
+from torch_memkit._native.records import Segment
 from torch_memkit._sizes import Size, parse_size
 from torch_memkit.pinned import _role
 
@@ -23,7 +24,7 @@ def record_stream(obj: Any, stream: torch.Stream | None = None) -> None:
         raise TypeError(f"stream must be a torch.Stream, not {stream!r}.")
     if accelerator() is None:
         return
-    record = _native.extension().record_stream
+    record = _C.record_stream
     if type(obj) is torch.Tensor and obj.layout is torch.strided:
         record(obj, stream)
         return
@@ -38,7 +39,8 @@ def allocation_stream(t: torch.Tensor) -> torch.Stream | None:
     dense = next(_nested.dense_tensors(t), None)
     if dense is None or not dense.is_cuda:
         return None
-    stream = _extension_with_segments().allocation_stream(dense)
+    _prepare()
+    stream = _C.allocation_stream(dense)
     if stream is None:
         return None
     return torch.cuda.Stream(
@@ -57,18 +59,18 @@ def stream_safe(max_pending: Size | None = None) -> Iterator[None]:
     if accelerator() is None:
         yield
         return
-    with contextlib.closing(_extension_with_segments().StreamSafe(bound)):
+    _prepare()
+    with contextlib.closing(_C.StreamSafe(bound)):
         yield
 
 
 def free(obj: Any) -> None:
     """Give back the storage of the tensors in `obj` now, with no host sync. Reading them or their views then raises."""
-    native = _native.extension()
     tensors = [tensor for tensor in _nested.dense_tensors(obj) if not tensor.is_meta]
     for tensor in tensors:
-        if native.is_offloaded(tensor):
+        if _C.is_offloaded(tensor):
             raise RuntimeError("cannot free an offloaded weight. Call remove() on its handle first. Nothing was freed.")
-        if native.is_lazy(tensor):
+        if _C.is_lazy(tensor):
             continue
         storage = tensor.untyped_storage()
         # Torch marks a storage like this when something that it cannot reach has the address.
@@ -78,22 +80,20 @@ def free(obj: Any) -> None:
                 "shared with NumPy, a file or another process. Nothing was freed."
             )
     for tensor in tensors:
-        native.free_storage(tensor)
+        _C.free_storage(tensor)
 
 
 @functools.cache
-def _extension_with_segments() -> ModuleType:
+def _prepare() -> None:
     _supported.require("streams")
-    native = _native.extension()
     # Only torch's own caching allocator has segments. With another, `record_stream` does all the work.
     if _role.has_pool() and torch.cuda.get_allocator_backend() == "native":
-        native.set_segment_lister(_list_segments)
-    return native
+        _C.set_segment_lister(_list_segments)
 
 
-def _list_segments() -> list[tuple[int, int, torch.Stream]]:
+def _list_segments() -> list[Segment]:
     return [
-        (segment["address"], segment["total_size"], _stream_of(segment["device"], segment["stream"]))
+        Segment(segment["address"], segment["total_size"], _stream_of(segment["device"], segment["stream"]))
         for segment in torch.cuda.memory_snapshot(include_traces=False)
     ]
 

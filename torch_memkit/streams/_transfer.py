@@ -8,9 +8,9 @@ import torch
 
 from torch_memkit import _nested
 from torch_memkit._device import Device, accelerator_device, current_stream
-from torch_memkit.pinned import _role
+from torch_memkit._native import _C
 from torch_memkit.streams._lifetimes import record_stream
-from torch_memkit.streams._roles import role_stream, use_stream
+from torch_memkit.streams._roles import role_stream
 
 T = TypeVar("T")
 
@@ -49,13 +49,6 @@ def _is_bare(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and _nested.is_plain(tensor)
 
 
-def _is_one_block(tensor: torch.Tensor) -> bool:
-    """Whether its bytes can be copied as they lie. `empty_like` keeps the strides of just those that have no gaps."""
-    if tensor.is_conj() or tensor.is_neg():
-        return False
-    return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-
-
 def move_itself(device: torch.device, item: Any) -> Any:
     """An object with its own `to` knows best what to move: a PackedSequence keeps its sizes on the host."""
     if isinstance(item, Mapping | type) or not callable(getattr(item, "to", None)):
@@ -63,17 +56,26 @@ def move_itself(device: torch.device, item: Any) -> Any:
     return item.to(device)
 
 
+@functools.cache
+def start_engine(device: torch.device) -> None:
+    """Tell the transfer engine of an accelerator's copy streams."""
+    _C.start_engine(upload=role_stream("h2d", device), download=role_stream("d2h", device))
+
+
 def start_upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Queue the copy on the h2d stream, which owns the result. Nothing waits for it yet."""
-    pinned = tensor.is_pinned()
-    if not (pinned and _is_one_block(tensor)):
-        if pinned:  # The host gathers it now, so a download into it must have ended.
-            current_stream(device).synchronize()
-            role_stream("d2h", device).synchronize()
-        # With the strides that the result will have, so that a slice does not pin its gaps.
-        tensor = _pinned_like(tensor).copy_(tensor)
-    with use_stream(role_stream("h2d", device)):
-        return tensor.to(device, non_blocking=True)
+    start_engine(device)
+    return _C.upload(tensor, device)
+
+
+def start_upload_into(target: torch.Tensor, tensor: torch.Tensor) -> torch.Event:
+    """Queue the copy on the h2d stream, in its turn on the current one. The event marks its end."""
+    user, h2d = current_stream(target.device), role_stream("h2d", target.device)
+    start_engine(target.device)
+    h2d.wait_stream(user)
+    _C.upload_into(target, tensor)
+    user.wait_stream(h2d)
+    return h2d.record_event()
 
 
 def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -91,17 +93,11 @@ def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _download(tensor: torch.Tensor) -> torch.Tensor:
     user, d2h = current_stream(tensor.device), role_stream("d2h", tensor.device)
-    moved = _pinned_like(tensor)
+    start_engine(tensor.device)
     d2h.wait_stream(user)
-    with use_stream(d2h):
-        moved.copy_(tensor, non_blocking=True)
+    moved = _C.download(tensor)
     # The user's next operator may write the source in place, and synchronizing that stream must cover the copy.
     user.wait_stream(d2h)
     # The source may belong to a third stream, which would otherwise reuse it as soon as it is dropped.
     record_stream(tensor, d2h)
     return moved
-
-
-def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
-    pinned: torch.Tensor = _role.call_in_role(torch.empty_like, (tensor,), {"device": "cpu", "pin_memory": True})
-    return pinned

@@ -1,14 +1,12 @@
 """Whether a plan fits, and the peak that it really reaches."""
 
-import contextlib
 import dataclasses
-import re
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
-from torch_memkit import _native
+from torch_memkit._device import free_bytes
+from torch_memkit._native import _C
 from torch_memkit._sizes import format_size
 from torch_memkit.trace._devices import CPU, Devices
 from torch_memkit.trace._plan import Plan
@@ -38,21 +36,8 @@ def check_fit(plan: Plan, devices: Devices, advice: str) -> None:
         )
 
 
-def free_bytes(device: torch.device) -> int:
-    if device != CPU:
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-        return torch.accelerator.get_memory_info(device)[0] + cached
-    fields = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/meminfo").read_text()))
-    free = (int(fields["MemAvailable"]) + int(fields["SwapFree"])) * 1024
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # No such container, or no limit.
-            free = min(free, int(Path(limit).read_text()))
-    return free
-
-
 def watch_peak(device: torch.device) -> Callable[[], int]:
     """A function that gives the peak since this call."""
     if device != CPU:
         torch.get_device_module(device).init()
-    take_peak: Callable[[], int] = _native.extension().Meter(device).take_peak
-    return take_peak
+    return _C.Meter(device).take_peak

@@ -45,9 +45,9 @@ def joined(collectives: Collectives, device: torch.device, *, all_replay: bool) 
                 if dist.get_rank() in ranks:
                     stack.callback(dist.destroy_process_group, group)
             # NCCL sets a group up in its first call, and needs all members for that. A batch of sends may have two.
-            for group in [None, *collectives.groups.values()] if device.type != "cpu" else ():
-                if dist.get_rank(group) >= 0:
-                    dist.all_reduce(torch.zeros(1, device=device), group=group)
+            for ranks in [(), *collectives.groups] if device.type != "cpu" else ():
+                if not ranks or dist.get_rank() in ranks:
+                    dist.all_reduce(torch.zeros(1, device=device), group=collectives.groups.get(ranks))
         yield
 
 

@@ -16,8 +16,9 @@ from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torch_memkit import _compat, _native, _nested
+from torch_memkit import _compat, _nested
 from torch_memkit._compat import hooks
+from torch_memkit._native import _C
 from torch_memkit.tracking._owners import Owners
 from torch_memkit.tracking._report import Kind
 
@@ -46,7 +47,6 @@ class Observer:
 
     def __init__(self) -> None:
         self.owners = Owners()
-        self._native = _native.extension()
         self._listeners: list[Callable[[], None]] = []
         self._built: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
@@ -77,28 +77,28 @@ class Observer:
             self._label_state(optimizer)
 
     def _enter(self, module: Module, _: Any) -> None:
-        caller = self._native.current_module()
+        caller = _C.current_module()
         owner = self.owners.find(module) or self.owners.add(module, caller)
         if not caller:
             for listener in self._listeners:
                 listener()
-        self._native.enter_module(owner)
+        _C.enter_module(owner)
 
     def _leave(self, module: Module, *_: Any) -> None:
         owner = self.owners.find(module)
         if owner is None:
             return
-        self._native.leave_module(owner)
+        _C.leave_module(owner)
         # Afterwards, because lazy weights get their bytes during the call. The outermost call also covers the children
         # that are compiled, or whose weights are read without calling them.
-        for each in (module,) if self._native.current_module() else module.modules():
+        for each in (module,) if _C.current_module() else module.modules():
             if weights := hooks.own_weights(each):
                 self._label_weights(weights, self.owners.find(each) or owner)
 
     def _note_part(self, module: Module, _: str, part: object) -> None:
         self._built[id(module)] = module
         # With no owner yet: a module has no name until it is known what it is part of.
-        self._native.label_weights(0, [part])
+        _C.label_weights(0, [part])
 
     def _note_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
@@ -106,13 +106,13 @@ class Observer:
     def _label_state(self, optimizer: Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
             for weight in group["params"]:
-                owner = max(map(self._native.owner_of, _parts(weight)), default=0)
+                owner = max(map(_C.owner_of, _parts(weight)), default=0)
                 self._label_weights([weight], owner)
                 for value in _nested.leaves(optimizer.state.get(weight)):
                     self._label(value, owner, Kind.OPTIMIZER_STATE)
 
     def _label_weights(self, weights: list[torch.Tensor | None], owner: int) -> None:
-        self._native.label_weights(owner, weights)
+        _C.label_weights(owner, weights)
         for weight in weights:
             if weight is not None and type(weight) not in _PLAIN and _compat.inner_tensors(weight):
                 self._label(weight, owner, Kind.WEIGHTS)
@@ -121,7 +121,7 @@ class Observer:
     def _label(self, value: object, owner: int, kind: Kind) -> None:
         if isinstance(value, torch.Tensor):
             for part in _parts(value):
-                self._native.label(part, owner, kind)
+                _C.label(part, owner, kind)
 
 
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:

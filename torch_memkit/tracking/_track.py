@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
-from torch_memkit import _native, _supported
+from torch_memkit import _supported
 from torch_memkit._compat import hooks
+from torch_memkit._native import _C
+from torch_memkit._native.records import LedgerSample
 from torch_memkit._sizes import format_size
 from torch_memkit.tracking import _page, _summary
 from torch_memkit.tracking._observer import Observer
@@ -54,7 +55,6 @@ class MemoryRecord:
 
 class _Recording:
     def __init__(self) -> None:
-        self._native = _native.extension()
         self._observer: Observer | None = None
         self._pinned = self._most_pinned = 0
 
@@ -64,7 +64,7 @@ class _Recording:
         with Observer.shared(self._read_pinned) as observer:
             self._read_pinned()
             self._observer, self._names = observer, observer.owners.names
-            self._tracker = self._native.Tracker()
+            self._tracker = _C.Tracker()
             try:
                 yield
             finally:
@@ -82,31 +82,39 @@ class _Recording:
     def report(self) -> Report:
         self._catch_up()
         (device, _), *others = self.peaks().items()
-        peak, born, older, lazy_at_peak, samples = self._tracker.statement(device)
+        statement = self._tracker.statement(device)
         name = functools.cache(lambda owner: printable(self._names.get(owner, "")))
 
-        def sample(seconds: float, level: int, owner: int, *rest: Any) -> Sample:
-            return Sample(seconds, level, name(owner), *rest)
+        def sample(raw: LedgerSample) -> Sample:
+            return Sample(raw.seconds, raw.level, name(raw.owner), raw.phase, raw.by_kind)
 
         def rows(by_owner: Mapping[int, ByKind]) -> list[Row]:
             return [(name(owner), sizes) for owner, sizes in by_owner.items()]
 
         notes = [
             f"Pinned: {format_size(self._most_pinned)} at the highest reading, {format_size(self._pinned)} at the end",
-            f"Still lazy: {format_size(lazy_at_peak)} at the peak, {format_size(self._lazy)} at the end",
+            f"Still lazy: {format_size(statement.lazy_bytes)} at the peak, {format_size(self._lazy)} at the end",
             *(f"Peak on {other}: {format_size(size)}" for other, size in others),
         ]
-        if released := sum(map(sum, born.values())) - peak[1]:
+        if released := sum(map(sum, statement.born.values())) - statement.peak.level:
             notes.append(f"Freed by the peak, of the memory from before the block: {format_size(released)}")
         if self._misses_cuda:
             notes.append("CUDA memory was not counted, because its allocator is not torch's native one")
-        timeline = [sample(*row) for row in samples]
-        return Report(str(device), self._seconds, sample(*peak), timeline, rows(born), rows(older), notes)
+        timeline = [sample(raw) for raw in statement.samples]
+        return Report(
+            str(device),
+            self._seconds,
+            sample(statement.peak),
+            timeline,
+            rows(statement.born),
+            rows(statement.older),
+            notes,
+        )
 
     def _catch_up(self) -> None:
         if (observer := self._observer) is not None:
-            self._seconds, self._lazy = self._tracker.seconds(), self._native.lazy_bytes()
-            self._misses_cuda = torch.cuda.is_initialized() and not self._native.attach_to_cuda()
+            self._seconds, self._lazy = self._tracker.seconds(), _C.lazy_bytes()
+            self._misses_cuda = torch.cuda.is_initialized() and not _C.attach_to_cuda()
             self._read_pinned()
             observer.catch_up()
 
@@ -114,7 +122,7 @@ class _Recording:
         """Pinned allocators report no events, and cannot be asked from inside another allocator, as the peak is."""
         # The pool refuses during graph capture and in a forked child.
         with contextlib.suppress(RuntimeError):
-            pinned = self._native.pool_stats()["active_bytes.current"] + self._native.locked_in_place_bytes()
+            pinned = _C.pool_stats()["active_bytes.current"] + _C.locked_in_place_bytes()
             if torch.cuda.is_initialized():
                 pinned += torch.cuda.host_memory_stats_as_nested_dict()["active_bytes"]["current"]
             self._pinned, self._most_pinned = pinned, max(pinned, self._most_pinned)
@@ -122,4 +130,4 @@ class _Recording:
 
 @functools.cache
 def _watch_cuda() -> None:
-    hooks.when_cuda_starts(_native.extension().attach_to_cuda)
+    hooks.when_cuda_starts(_C.attach_to_cuda)

@@ -14,7 +14,8 @@ from typing import IO, Any
 
 import torch
 
-from torch_memkit import _compat, _native, _nested
+from torch_memkit import _compat, _nested
+from torch_memkit._native import _C
 
 LARGEST_JSON = 100_000_000  # The safetensors format's own limit. A model with a million tensors stays below it.
 
@@ -46,7 +47,7 @@ def read_file(path: Path) -> dict[str, torch.Tensor]:
     """The format is told by the contents, not by the name."""
     with open_regular(path) as file:
         # Before anything is read, so that a change from here on is noticed.
-        stable = _native.extension().StableFile.watch(file.fileno(), os.fsencode(path.absolute()))
+        stable = _C.StableFile.watch(file.fileno(), os.fsencode(path.absolute()))
         start = file.read(64)
         file.seek(0)
         try:
@@ -84,7 +85,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _read_safetensors(file: IO[bytes], stable: Any) -> dict[str, torch.Tensor]:
+def _read_safetensors(file: IO[bytes], stable: "_C.StableFile") -> dict[str, torch.Tensor]:
     """The safetensors library does not say where a tensor lies, so the header is read here."""
     size, header_size = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
     if header_size > LARGEST_JSON:
@@ -100,7 +101,7 @@ def _read_safetensors(file: IO[bytes], stable: Any) -> dict[str, torch.Tensor]:
             raise ValueError(f"{name!r} overlaps the tensor before it, or leaves a gap.")
         if data_start + end > size:
             raise ValueError(f"it is cut short: {name!r} ends at byte {data_start + end}, and the file has {size}.")
-        tensors[name] = _native.extension().tensor_in_file(stable, data_start + begin, end - begin, like)
+        tensors[name] = _C.tensor_in_file(stable, data_start + begin, end - begin, like)
         position = end
     if data_start + position != size:
         raise ValueError(f"it has {size - data_start - position} bytes after its last tensor.")
@@ -120,7 +121,7 @@ def _safetensors_entry(name: str, fields: Any) -> tuple[int, int, str, torch.Ten
     raise ValueError(f"the header's entry for {name!r} needs a dtype, a shape and two offsets.")
 
 
-def _read_torch(file: IO[bytes], stable: Any) -> dict[str, torch.Tensor]:
+def _read_torch(file: IO[bytes], stable: "_C.StableFile") -> dict[str, torch.Tensor]:
     records = _plain_records(file)
     if records is not None:
         tensors = {name: _locate(like, records, stable) for name, like in _load(file, "meta").items()}
@@ -149,14 +150,14 @@ def _plain_records(file: IO[bytes]) -> dict[int, int] | None:
     return records if order == sys.byteorder else None
 
 
-def _locate(like: torch.Tensor, records: dict[int, int], stable: Any) -> torch.Tensor | None:
+def _locate(like: torch.Tensor, records: dict[int, int], stable: "_C.StableFile") -> torch.Tensor | None:
     if not _nested.is_plain(like) or not like.is_meta or like.is_conj() or like.is_neg():
         return None
     offset, nbytes = _compat.offset_in_checkpoint(like), like.untyped_storage().nbytes()
     # Torch works the offsets out from its own layout, so they are checked against the archive's.
     if offset is None or records.get(offset) != nbytes:
         return None
-    tensor: torch.Tensor = _native.extension().tensor_in_file(stable, offset, nbytes, like)
+    tensor: torch.Tensor = _C.tensor_in_file(stable, offset, nbytes, like)
     return tensor
 
 

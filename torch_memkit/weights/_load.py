@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from torch_memkit import _native, _nested, _supported
+from torch_memkit import _nested, _supported
+from torch_memkit._native import _C
 from torch_memkit.lazy import lazy_alloc, materialize
 from torch_memkit.weights._folders import read_checkpoint
 from torch_memkit.weights._names import KeyMap, LoadResult, match_names
@@ -80,14 +81,12 @@ def _value(tensor: torch.Tensor, source: torch.Tensor, dtype: torch.dtype | None
     """What `tensor` is to hold, in its own layout. Whatever has to be read now is read before anything changes."""
     with lazy_alloc():
         value = torch.empty_like(tensor, dtype=dtype).copy_(source)
-    native = _native.extension()
-    stays_lazy = _is_replaceable(tensor) or (native.is_lazy(tensor) and not native.is_offloaded(tensor))
+    stays_lazy = _is_replaceable(tensor) or (_C.is_lazy(tensor) and not _C.is_offloaded(tensor))
     return value if stays_lazy else materialize(value)
 
 
 def _is_replaceable(tensor: torch.Tensor) -> bool:
     """Whether a real tensor's memory can go. If anything else sees that memory, it is written, as ever."""
-    native = _native.extension()
-    if native.is_lazy(tensor) or native.storage_facts(tensor)[2] or not can_rebind(tensor):
+    if _C.is_lazy(tensor) or _C.has_other_owners(tensor) or not can_rebind(tensor):
         return False
     return tensor.untyped_storage().resizable() and not (tensor.is_cpu and (tensor.is_shared() or tensor.is_pinned()))

@@ -1,26 +1,29 @@
 """Running a model whose weights do not all fit."""
 
+import os
 import tempfile
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 
-from torch_memkit import _native, _nested, _supported
-from torch_memkit._device import Device, accelerator_device
+from torch_memkit import _nested, _supported
+from torch_memkit._device import Device, accelerator_device, free_bytes
+from torch_memkit._native import _C
 from torch_memkit._sizes import Size, format_minimum, parse_size
 from torch_memkit.lazy import is_lazy, lazy_alloc, materialize
-from torch_memkit.streams._roles import role_stream
+from torch_memkit.streams._transfer import start_engine
 from torch_memkit.weights._rebind import can_rebind, rebind
 
 # These hand all their weights, and their children's, to one operator.
 _FUSED = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer)
+_CACHE_HEADROOM = 4
 
 
 class OffloadHandle:
     """What `offload_weights` returns. Dropping it changes nothing."""
 
-    def __init__(self, module: nn.Module, offloader: Any) -> None:
+    def __init__(self, module: nn.Module, offloader: "_C.Offloader | None") -> None:
         self._offloader = offloader
         self._origins = [(t, t.device, is_lazy(t)) for t in (*module.parameters(), *module.buffers())]
 
@@ -48,10 +51,11 @@ def offload_weights(
     if isinstance(prefetch, bool) or not isinstance(prefetch, int) or prefetch < 0:
         raise ValueError(f"prefetch must be a count of weights, 0 or more, not {prefetch!r}.")
     _supported.require("weights")
-    limit, native = parse_size(budget), _native.extension()
+    limit = parse_size(budget)
     weights = _check_weights(module)
     target = _target(weights, device)
-    if sum(dict(native.storage_facts(weight)[:2] for weight in weights).values()) <= limit:
+    total = _bytes_of(weights)
+    if total <= limit:
         handle = OffloadHandle(module, None)
         # Everything fits, so nothing has to stand between the model and its weights.
         if any(tensor.device != target for tensor in (*weights, *module.buffers())):
@@ -68,10 +72,14 @@ def offload_weights(
     if stuck := next((name for name, weight in module.named_parameters() if not can_rebind(weight)), None):
         raise RuntimeError(f"{stuck} is still part of an autograd graph. Drop the outputs of earlier steps first.")
 
-    with tempfile.TemporaryFile() as scratch:
-        written = native.StableFile.scratch(scratch.fileno(), f"a temporary file in {tempfile.gettempdir()}")
-    upload = None if target.type == "cpu" else role_stream("h2d", target)
-    offloader = native.Offloader(limit, min(prefetch, len(weights)), upload, written)
+    on_cpu = target.type == "cpu"
+    if on_cpu:
+        _C.set_scratch_folder(os.fsencode(tempfile.gettempdir()))
+    else:
+        start_engine(target)
+    # A second copy on disk pays only if the page cache can hold it beside the first.
+    may_cache = on_cpu and total * _CACHE_HEADROOM <= free_bytes(target)
+    offloader = _C.Offloader(target, budget=limit, prefetch=min(prefetch, len(weights)), may_cache=may_cache)
     handle = OffloadHandle(module, offloader)
     # All that can fail comes before the first change.
     managed = offloader.manage(weights, [needs[id(weight)][1] for weight in weights])
@@ -86,7 +94,7 @@ def _check_weights(module: nn.Module) -> list[nn.Parameter]:
     for name, weight in module.named_parameters():
         if torch.nn.parameter.is_lazy(weight) or weight.is_meta or not _nested.is_plain(weight):
             raise ValueError(f"{name} cannot be offloaded: it is sharded, sparse, quantized or without data.")
-        if _native.extension().is_offloaded(weight):
+        if _C.is_offloaded(weight):
             raise RuntimeError(f"{name} is offloaded already. Call remove() on the earlier handle first.")
     return [weight for weight in module.parameters() if weight.numel() > 0]
 
@@ -106,18 +114,20 @@ def _target(weights: list[nn.Parameter], device: Device | None) -> torch.device:
     return accelerator
 
 
+def _bytes_of(weights: Iterable[torch.Tensor]) -> int:
+    return sum({_C.storage_id(weight): _C.storage_bytes(weight) for weight in weights}.values())
+
+
 def _needs(module: nn.Module) -> dict[int, tuple[str, int]]:
     """For each weight, by id: its layer, and the bytes that one operator is expected to need with it."""
-    native = _native.extension()
     needs: dict[int, tuple[str, int]] = {}
     for name, layer in module.named_modules():
         fused = isinstance(layer, _FUSED)
         weights = [weight for weight in layer.parameters(recurse=fused) if weight.numel() > 0]
-        storages = {id(weight): native.storage_facts(weight)[:2] for weight in weights}
         # A matrix comes with its layer's bias, and a norm's scale with its shift.
         vectors = [weight for weight in weights if fused or weight is getattr(layer, "bias", None)]
         for weight in weights:
-            together = sum(dict(storages[id(part)] for part in (weight, *vectors)).values())
+            together = _bytes_of([weight, *vectors])
             if together > needs.get(id(weight), ("", 0))[1]:
                 needs[id(weight)] = (name or type(layer).__name__, together)
     return needs

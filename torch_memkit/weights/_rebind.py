@@ -2,19 +2,19 @@
 
 import torch
 
-from torch_memkit import _compat, _native
+from torch_memkit import _compat
+from torch_memkit._native import _C
 
 
 def can_rebind(tensor: torch.Tensor) -> bool:
     """False for a tensor that was born real while an autograd graph or a view refers to it."""
-    return _native.extension().can_be_lazy(tensor) or _compat.can_swap_impl(tensor)
+    return _C.can_be_lazy(tensor) or _compat.can_swap_impl(tensor)
 
 
 def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """`tensor.data = data`, without touching `data`. The gradient follows, as in `Module.to`."""
-    native = _native.extension()
-    if not native.can_be_lazy(tensor) and _compat.can_swap_impl(tensor):
-        _compat.swap_impl(tensor, native.guarded_twin(tensor))
+    if not _C.can_be_lazy(tensor) and _compat.can_swap_impl(tensor):
+        _compat.swap_impl(tensor, _C.guarded_twin(tensor))
     tensor.data = data
     if tensor.is_leaf and tensor.grad is not None:
         tensor.grad.data = tensor.grad.to(data.device, data.dtype)

@@ -17,41 +17,95 @@ namespace {
 
 using namespace checkpoint;
 
-void bind_chain(py::module_& module) {
-  py::class_<chain::Forward>(module, "ChainForward", py::module_local()).def(py::init<double, int64_t, int64_t>());
-  py::class_<chain::Way>(module, "ChainWay", py::module_local())
-      .def(py::init<chain::Forward, int64_t, double, int64_t, bool>());
-  py::class_<chain::Stage>(module, "ChainStage", py::module_local())
-      .def(py::init<chain::Forward, int64_t, int64_t, std::vector<chain::Way>>());
-  module.def(
-      "solve_chain",
-      [](const std::vector<chain::Stage>& stages, int64_t budget) {
-        std::optional<std::vector<std::tuple<int, int, int>>> rows;
-        if (const auto actions = chain::solve(stages, budget)) {
-          rows.emplace();
-          for (const auto& action : *actions) rows->emplace_back(int(action.act), action.stage, action.way);
-        }
-        return rows;
-      },
-      WithoutGil());
+template <class T>
+T field(py::handle record, const char* name) {
+  return record.attr(name).cast<T>();
+}
+
+template <class Read>
+auto read_all(py::handle records, Read read) {
+  std::vector<decltype(read(records))> items;
+  for (py::handle record : records) items.push_back(read(record));
+  return items;
+}
+
+template <class Item, class Describe>
+py::list describe_all(const char* kind, const std::vector<Item>& items, Describe describe) {
+  py::list rows;
+  const auto make = record(kind);
+  for (const auto& item : items) rows.append(describe(make, item));
+  return rows;
+}
+
+chain::Forward read_forward(py::handle forward) {
+  return {field<double>(forward, "cost"), field<int64_t>(forward, "first_need"), field<int64_t>(forward, "later_need")};
+}
+
+chain::Way read_way(py::handle way) {
+  return {read_forward(way.attr("forward")), field<int64_t>(way, "saved"), field<double>(way, "backward_cost"),
+          field<int64_t>(way, "backward_need"), field<bool>(way, "needs_forward")};
+}
+
+chain::Stage read_stage(py::handle stage) {
+  return {read_forward(stage.attr("forward")), field<int64_t>(stage, "output"), field<int64_t>(stage, "gradients"),
+          read_all(stage.attr("ways"), read_way)};
+}
+
+py::object solve_chain(py::handle records, int64_t budget) {
+  const auto stages = read_all(records, read_stage);
+  decltype(chain::solve(stages, budget)) actions;
+  without_gil([&] { actions = chain::solve(stages, budget); });
+  if (!actions) return py::none();
+  return describe_all("ChainAction", *actions, [](py::handle make, const auto& action) {
+    return make("act"_a = int(action.act), "stage"_a = action.stage, "way"_a = action.way);
+  });
+}
+
+Schedule::Stop read_stop(py::handle stop) {
+  auto read_action = [](py::handle action) {
+    return Schedule::Action{Schedule::Verb(field<int>(action, "verb")), field<int>(action, "subject"),
+                            field<std::vector<int>>(action, "drops")};
+  };
+  return {read_all(stop.attr("actions"), read_action), field<std::vector<int>>(stop, "slots"),
+          field<std::vector<int>>(stop, "drops")};
 }
 
 at::Tensor meta_tensor(const Geometry& geometry) {
   return at::empty_strided(geometry.sizes, geometry.strides, at::TensorOptions(geometry.dtype).device(c10::kMeta));
 }
 
-py::tuple describe_op(const Op& op) {
-  std::vector<std::pair<int, int>> operands;
-  for (const auto& operand : op.call.operands) operands.emplace_back(operand.value, operand.result);
+py::object describe_op(py::handle make, const Op& op) {
+  std::vector<int> reads, leaves;
+  for (const auto& operand : op.call.operands) reads.push_back(operand.value), leaves.push_back(operand.result);
   int64_t made = 0;
   for (const auto& geometry : op.result_shapes) made += geometry.numel();
-  return py::make_tuple(op.call.op.operator_name().name, operands, op.results, op.repeatable, bool(op.call.random),
-                        op.call.settings.autocast, op.foreign_hooks, op.opaque, op.after_emptying, op.node,
-                        op.structure, op.shapes, op.elements, made, op.workspace, op.unexplained);
+  return make("name"_a = op.call.op.operator_name().name, "reads"_a = reads, "leaves"_a = leaves,
+              "results"_a = op.results, "random"_a = bool(op.call.random), "foreign_hooks"_a = op.foreign_hooks,
+              "opaque"_a = op.opaque, "after_emptying"_a = op.after_emptying, "node"_a = op.node,
+              "structure"_a = op.structure, "shapes"_a = op.shapes, "elements_read"_a = op.elements,
+              "elements_made"_a = made, "workspace"_a = op.workspace, "unexplained"_a = op.unexplained);
+}
+
+py::object describe_value(py::handle make, const Value& value) {
+  return make("buffer"_a = value.buffer, "producer"_a = value.producer, "source"_a = value.source,
+              "used_in_forward"_a = value.used_in_forward);
+}
+
+py::object describe_buffer(py::handle make, const Buffer& buffer) {
+  return make("nbytes"_a = buffer.nbytes, "born"_a = buffer.born, "released"_a = buffer.released,
+              "value"_a = buffer.value, "emptied"_a = buffer.emptied, "differentiable"_a = buffer.differentiable);
+}
+
+py::object describe_slot(py::handle make, const SavedSlot& slot) {
+  return make("buffer"_a = slot.buffer, "node"_a = slot.node, "alive"_a = slot.alive);
+}
+
+py::object describe_reading(py::handle make, const Reading& reading) {
+  return make("stop"_a = reading.stop, "peak_before"_a = reading.peak_before, "own_peak"_a = reading.own_peak);
 }
 
 // A repeatable operator's positional arguments and results, as meta tensors.
-py::tuple describe_call(const Op& op) {
+py::object describe_call(const Op& op) {
   std::vector<at::Tensor> operands, results;
   for (const auto& operand : op.call.operands) operands.push_back(meta_tensor(operand.shape.geometry));
   for (const auto& geometry : op.result_shapes) results.push_back(meta_tensor(geometry));
@@ -59,96 +113,74 @@ py::tuple describe_call(const Op& op) {
   const auto stack = op.call.with(operands);
   for (size_t index = 0; index < stack.size() && !op.call.op.schema().arguments()[index].kwarg_only(); ++index)
     arguments.append(torch::jit::toPyObject(stack[index]));
-  return py::make_tuple(arguments, results);
-}
-
-template <class Item, class Describe>
-py::list describe_all(const std::vector<Item>& items, Describe describe) {
-  py::list rows;
-  for (const auto& item : items) rows.append(describe(item));
-  return rows;
+  return record("RecordedCall")("arguments"_a = arguments, "results"_a = results);
 }
 
 void bind_pass(py::module_& module) {
   py::class_<Saved>(module, "Saved", py::module_local()).def("unpack", &Saved::unpack, WithoutGil());
   py::class_<Readings, std::shared_ptr<Readings>>(module, "Readings", py::module_local())
-      .def_readonly("rows", &Readings::rows);
+      .def("rows", [](const Readings& readings) {
+        std::lock_guard lock(locks::residency);
+        return describe_all("Reading", readings.rows, describe_reading);
+      });
   py::class_<Pass, std::shared_ptr<Pass>>(module, "Pass", py::module_local())
-      .def(py::init<c10::Device, int64_t, std::vector<std::shared_ptr<Guide>>, bool>())
+      .def(py::init<c10::Device, int64_t, std::vector<std::shared_ptr<ForwardPlan>>, bool>(), "device"_a, "budget"_a,
+           "plans"_a, "is_example"_a)
       .def_static("is_recording", &ops::InterceptGuard::active)
       .def("pack",
            [](std::shared_ptr<Pass> pass, const at::Tensor& tensor) { return std::make_unique<Saved>(pass, tensor); })
-      .def("set_movers",
-           [](Pass& pass, decltype(Tape::park) park, decltype(Tape::fetch) fetch) {
-             pass.tape.park = std::move(park);
-             pass.tape.fetch = std::move(fetch);
-           })
       // The function is given the pass, because holding it would make a cycle that Python cannot see.
       .def("on_backward",
            [](Pass& pass, std::function<void(Pass*, bool)> begin) {
              pass.on_backward = [&pass, begin](bool keeps_graph) { begin(&pass, keeps_graph); };
            })
       .def("stop", [](Pass& pass) { pass.recorder.value().stop(); })
-      .def("hoarded", [](Pass& pass) { return pass.recorder.value().keeper.hoards(); })
-      .def("make_room", [](Pass& pass, size_t nbytes) { pass.recorder.value().keeper.make_room(nbytes); })
+      .def("greedy_peak",
+           [](Pass& pass) {
+             return pass.recorder.value().policy.is_greedy() ? std::optional(pass.tape.meter.highest()) : std::nullopt;
+           })
+      .def("make_room", [](Pass& pass, size_t nbytes) { pass.recorder.value().policy.make_room(nbytes); })
       .def("close", &Pass::close)
       .def("has_ops", [](Pass& pass) { return !pass.tape.ops.empty(); })
       .def("signature", &Pass::signature)
-      .def("present", &Pass::present)
+      .def("resident_values", [](Pass& pass) { return pass.present().first; })
+      .def("offloaded_values", [](Pass& pass) { return pass.present().second; })
       .def("held_by_program", &Pass::buffers_held_by_program)
       .def("follow", [](Pass& pass, std::shared_ptr<Schedule> schedule) { return pass.follow(std::move(schedule)); })
-      .def("rehearse", &Pass::rehearse)
+      .def("stand_in_for", &Pass::stand_in_for)
       .def("current", [](Pass& pass) { return pass.tape.meter.current(); })
       .def("take_peak", [](Pass& pass) { return pass.tape.meter.take_peak(); })
       .def("first_node", [](Pass& pass) { return pass.tape.first_node; })
       .def("unexplained", [](Pass& pass) { return pass.recorder.value().unexplained(); })
-      .def("ops", [](Pass& pass) { return describe_all(pass.tape.ops, describe_op); })
+      .def("ops", [](Pass& pass) { return describe_all("RecordedOp", pass.tape.ops, describe_op); })
       .def("call", [](Pass& pass, size_t position) { return describe_call(pass.tape.ops.at(position)); })
-      .def("values",
-           [](Pass& pass) {
-             return describe_all(pass.tape.values, [](const Value& v) {
-               return py::make_tuple(v.buffer, v.producer, v.source, v.used_in_forward);
-             });
-           })
-      .def("buffers",
-           [](Pass& pass) {
-             return describe_all(pass.tape.buffers, [](const Buffer& b) {
-               return py::make_tuple(b.nbytes, b.born, b.released, b.value, b.emptied, b.differentiable);
-             });
-           })
-      .def("tickets", [](Pass& pass) {
-        return describe_all(pass.tape.tickets,
-                            [](const Ticket& t) { return py::make_tuple(t.buffer, t.node, t.alive); });
-      });
+      .def("values", [](Pass& pass) { return describe_all("RecordedValue", pass.tape.values, describe_value); })
+      .def("buffers", [](Pass& pass) { return describe_all("RecordedBuffer", pass.tape.buffers, describe_buffer); })
+      .def("slots", [](Pass& pass) { return describe_all("RecordedSlot", pass.tape.slots, describe_slot); });
 }
 
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
-  bind_chain(module);
+  module.def("solve_chain", &solve_chain);
   module.def("install_tape_kernels", &ops::install_interceptor_kernels);
   module.def("is_capturing", [](c10::Device device) { return pinned::is_capturing(current_stream(device)); });
   module.def("is_listed", [](const std::string& fact, std::string name, std::string overload) {
     return ops::listed(fact, {std::move(name), std::move(overload)}) != ops::Listed::kNo;
   });
-  py::class_<Guide, std::shared_ptr<Guide>>(module, "Guide", py::module_local())
-      .def(py::init([](std::vector<size_t> structure, std::vector<size_t> elements, const std::vector<int>& fates) {
-        Guide guide{std::move(structure), std::move(elements)};
-        for (int fate : fates) guide.fates.push_back(Guide::Fate(fate));
-        return guide;
-      }));
-  using Action = std::tuple<int, int, std::vector<int>>;
-  using Stop = std::tuple<std::vector<Action>, std::vector<int>, std::vector<int>>;
+  py::class_<ForwardPlan, std::shared_ptr<ForwardPlan>>(module, "ForwardPlan", py::module_local())
+      .def(py::init([](std::vector<size_t> structure, std::vector<size_t> elements, std::vector<int64_t> slack,
+                       py::handle actions) {
+             auto read_action = [](py::handle action) { return ForwardPlan::Action(action.cast<int>()); };
+             return ForwardPlan{std::move(structure), std::move(elements), std::move(slack),
+                                read_all(actions, read_action)};
+           }),
+           py::kw_only(), "structure"_a, "elements"_a, "slack"_a, "actions"_a);
   py::class_<Schedule, std::shared_ptr<Schedule>>(module, "Schedule", py::module_local())
-      .def(py::init([](std::vector<int> kept, const std::vector<Stop>& stops) {
-        Schedule schedule{std::move(kept)};
-        for (const auto& [actions, tickets, drops] : stops) {
-          auto& stop = schedule.stops.emplace_back(Schedule::Stop{{}, tickets, drops});
-          for (const auto& [verb, subject, dropped] : actions)
-            stop.actions.push_back({Schedule::Verb(verb), subject, dropped});
-        }
-        return schedule;
-      }));
+      .def(py::init([](std::vector<int> kept, py::handle stops) {
+             return Schedule{std::move(kept), read_all(stops, read_stop)};
+           }),
+           py::kw_only(), "kept"_a, "stops"_a);
   bind_pass(module);
 }
 

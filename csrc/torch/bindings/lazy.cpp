@@ -17,10 +17,7 @@ void bind_lazy(py::module_& module) {
     return outer;
   });
   module.def("is_lazy", [](const at::Tensor& tensor) { return lazy::LazyStorage::of(tensor) != nullptr; });
-  module.def("is_offloaded", [](const at::Tensor& tensor) {
-    const auto* storage = lazy::LazyStorage::of(tensor);
-    return storage && storage->manager();
-  });
+  module.def("is_offloaded", [](const at::Tensor& tensor) { return lazy::is_offloaded(tensor); });
   module.def("materialize", [](const at::Tensor& tensor) { lazy::materialize(tensor); }, WithoutGil());
 }
 

@@ -21,9 +21,9 @@ void label_weights(meter::Owner owner, const py::iterable& objects) {
     if (const auto* tensor = as_tensor(object)) meter::Tracker::label_weight(*tensor, owner);
 }
 
-auto as_row(const meter::Sample& sample) {
-  return std::tuple(sample.seconds, sample.level, sample.place.owner, static_cast<int>(sample.place.phase),
-                    sample.bytes);
+py::object describe_sample(py::handle make, const meter::Sample& sample) {
+  return make("seconds"_a = sample.seconds, "level"_a = sample.level, "owner"_a = sample.place.owner,
+              "phase"_a = static_cast<int>(sample.place.phase), "by_kind"_a = sample.bytes);
 }
 
 }  // namespace
@@ -40,9 +40,12 @@ void bind_meter(py::module_& module) {
       .def("peaks", &meter::Tracker::peaks)
       .def("statement", [](meter::Tracker& tracker, c10::Device device) {
         const auto statement = tracker.statement(device);
+        const auto make = record("LedgerSample");
         py::list samples;
-        for (const auto& sample : statement.samples) samples.append(as_row(sample));
-        return py::make_tuple(as_row(statement.peak), statement.born, statement.older, statement.lazy_bytes, samples);
+        for (const auto& sample : statement.samples) samples.append(describe_sample(make, sample));
+        return record("Statement")("peak"_a = describe_sample(make, statement.peak), "born"_a = statement.born,
+                                   "older"_a = statement.older, "lazy_bytes"_a = statement.lazy_bytes,
+                                   "samples"_a = samples);
       });
   module.def("attach_to_cuda", &meter::attach_to_cuda);
   module.def("enter_module", &meter::enter_module);

@@ -2,10 +2,13 @@
 
 #include <torch/csrc/Exceptions.h>
 
+#include "torch/fork.h"
+
 PYBIND11_MODULE(_C, module) {
   // Torch's own translation, so that running out of memory is torch.OutOfMemoryError here too.
   pybind11::register_local_exception_translator(
       [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
+  memkit::fork::install_handlers();
   memkit::bind_lazy(module);
   memkit::bind_pinned(module);
   memkit::bind_streams(module);

@@ -7,6 +7,11 @@ namespace memkit {
 namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+using namespace pybind11::literals;
+
+// Data crosses to Python as the named tuples of `torch_memkit/_native/records.py`, always built by keyword.
+inline py::object record(const char* name) { return py::module_::import("torch_memkit._native.records").attr(name); }
+
 void bind_lazy(py::module_& module);
 void bind_pinned(py::module_& module);
 void bind_streams(py::module_& module);

@@ -1,13 +1,26 @@
-#include <torch/csrc/Stream.h>
-
 #include "torch/bindings/module.h"
 #include "torch/streams/segments.h"
 #include "torch/streams/stream_gc.h"
+#include "torch/transfer/engine.h"
 
 namespace memkit {
 
 void bind_streams(py::module_& module) {
   module.def("record_stream", &streams::record_stream);
+  module.def("start_engine", &transfer::Engine::start, py::kw_only(), "upload"_a, "download"_a);
+  module.def(
+      "upload",
+      [](const at::Tensor& tensor, c10::Device device) { return transfer::Engine::of(device).upload(tensor); },
+      WithoutGil());
+  module.def(
+      "download", [](const at::Tensor& tensor) { return transfer::Engine::of(tensor.device()).download(tensor); },
+      WithoutGil());
+  module.def(
+      "upload_into",
+      [](const at::Tensor& target, const at::Tensor& tensor) {
+        transfer::Engine::of(target.device()).upload_into(target, tensor);
+      },
+      WithoutGil());
   module.def("free_storage", &streams::free_storage);
   module.def("allocation_stream",
              [](const at::Tensor& tensor) { return streams::allocation_stream(tensor.storage()); });
@@ -16,11 +29,8 @@ void bind_streams(py::module_& module) {
       py::gil_scoped_acquire gil;
       std::vector<streams::Segment> segments;
       for (py::handle item : function()) {
-        auto fields = item.cast<py::tuple>();
-        auto* stream = reinterpret_cast<THPStream*>(fields[2].ptr());
-        segments.push_back({fields[0].cast<uintptr_t>(), fields[1].cast<size_t>(),
-                            c10::Stream::unpack3(stream->stream_id, stream->device_index,
-                                                 static_cast<c10::DeviceType>(stream->device_type))});
+        segments.push_back({item.attr("address").cast<uintptr_t>(), item.attr("size").cast<size_t>(),
+                            item.attr("stream").cast<c10::Stream>()});
       }
       return segments;
     });

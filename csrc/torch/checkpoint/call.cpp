@@ -6,7 +6,7 @@
 namespace memkit::checkpoint {
 
 at::Tensor Shape::over(c10::Storage storage) const {
-  auto tensor = geometry.over(std::move(storage));
+  auto tensor = lazy::adopt(geometry.over(std::move(storage)));
   tensor._set_conj(conj);
   tensor._set_neg(neg);
   return tensor;
@@ -18,7 +18,8 @@ at::Tensor Shape::hollow(c10::Device device) const {
 
 bool is_dense(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kFlags({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
-  return ops::is_ordinary(tensor.key_set() - kFlags) && !tensor.is_meta() && !lazy::LazyStorage::of(tensor);
+  return ops::is_ordinary(tensor.key_set() - kFlags) && !tensor.is_meta() &&
+         (!lazy::LazyStorage::of(tensor) || lazy::is_offloaded(tensor));
 }
 
 ops::Arguments Call::with(c10::ArrayRef<at::Tensor> tensors) const {

@@ -17,7 +17,7 @@ struct Shape {
   at::Tensor hollow(c10::Device device) const;
 };
 
-// Whether a `Shape` and a storage are all there is to the tensor.
+// Whether a `Shape` and a storage are all there is to the tensor. An offloaded weight's storage will do.
 bool is_dense(const at::Tensor& tensor);
 
 struct Operand {

@@ -15,9 +15,9 @@ c10::Storage zeroed(size_t nbytes, c10::Device device) {
 
 }  // namespace
 
-Pass::Pass(c10::Device device, int64_t budget, std::vector<std::shared_ptr<Guide>> guides, bool trial)
+Pass::Pass(c10::Device device, int64_t budget, std::vector<std::shared_ptr<ForwardPlan>> plans, bool is_example)
     : tape(device, budget) {
-  recorder.emplace(tape, std::move(guides), trial);
+  recorder.emplace(tape, std::move(plans), is_example);
 }
 
 size_t Pass::signature() const {
@@ -28,25 +28,24 @@ size_t Pass::signature() const {
   for (const Value& value : tape.values) hash = c10::get_hash(hash, value.producer, value.source);
   for (const Buffer& buffer : tape.buffers)
     hash = c10::get_hash(hash, buffer.born, buffer.ours() ? buffer.nbytes : 0, buffer.released);
-  for (const Ticket& ticket : tape.tickets)
-    hash = c10::get_hash(hash, ticket.buffer, ticket.node - first_node, ticket.alive);
+  for (const SavedSlot& slot : tape.slots) hash = c10::get_hash(hash, slot.buffer, slot.node - first_node, slot.alive);
   return hash;
 }
 
 std::pair<std::vector<int>, std::vector<int>> Pass::present() {
-  std::lock_guard lock(tape_mutex);
-  std::vector<int> in_memory, parked;
+  std::lock_guard lock(locks::residency);
+  std::vector<int> in_memory, offloaded;
   for (const Buffer& buffer : tape.buffers) {
     const Value& value = tape.values[buffer.value];
     if (value.fixed() || tape.is_stale(buffer.value)) continue;
-    if (value.held || buffer.is_intact()) in_memory.push_back(buffer.value);
-    if (value.parked.defined()) parked.push_back(buffer.value);
+    if (value.resident || buffer.is_intact()) in_memory.push_back(buffer.value);
+    if (value.home.value) offloaded.push_back(buffer.value);
   }
-  return {in_memory, parked};
+  return {in_memory, offloaded};
 }
 
 std::vector<int> Pass::buffers_held_by_program() const {
-  std::lock_guard lock(tape_mutex);
+  std::lock_guard lock(locks::residency);
   std::vector<int> held;
   for (size_t index = 0; index < tape.buffers.size(); ++index) {
     const Buffer& buffer = tape.buffers[index];
@@ -56,39 +55,39 @@ std::vector<int> Pass::buffers_held_by_program() const {
 }
 
 std::shared_ptr<Readings> Pass::follow(std::shared_ptr<const Schedule> schedule) {
-  std::lock_guard lock(tape_mutex);
+  std::lock_guard lock(locks::residency);
   std::vector<bool> kept(tape.values.size());
   for (int value : schedule->kept) kept.at(value) = true;
   for (size_t index = 0; index < kept.size(); ++index) {
     const Value& value = tape.values[index];
     if (value.fixed()) continue;
     if (!kept[index]) tape.drop(index);
-    if (kept[index] && !value.held) tape.hold(index, tape.buffers[value.buffer].storage.lock());
+    if (kept[index] && !value.resident) tape.hold(index, tape.buffers[value.buffer].storage.lock());
   }
-  stop_of_ticket_.assign(tape.tickets.size(), -1);
+  stop_of_slot_.assign(tape.slots.size(), -1);
   for (size_t stop = 0; stop < schedule->stops.size(); ++stop)
-    for (int ticket : schedule->stops[stop].tickets) stop_of_ticket_.at(ticket) = stop;
+    for (int slot : schedule->stops[stop].slots) stop_of_slot_.at(slot) = stop;
   finished_.clear();
-  for (const Ticket& ticket : tape.tickets) finished_.push_back(!ticket.alive);
+  for (const SavedSlot& slot : tape.slots) finished_.push_back(!slot.alive);
   schedule_ = std::move(schedule);
   stop_ = 0;
   arrived_ = false;
   return readings_ = std::make_shared<Readings>();
 }
 
-size_t Pass::rehearse(const std::vector<int>& tickets, const std::optional<at::Tensor>& zeros) {
-  std::lock_guard lock(tape_mutex);
+size_t Pass::stand_in_for(const std::vector<int>& slots, const std::optional<at::Tensor>& zeros) {
+  std::lock_guard lock(locks::residency);
   stand_ins_.clear();
-  for (int index : tickets) {
-    const Ticket& ticket = tape.tickets.at(index);
-    const Buffer& buffer = tape.buffers[ticket.buffer];
+  for (int index : slots) {
+    const SavedSlot& slot = tape.slots.at(index);
+    const Buffer& buffer = tape.buffers[slot.buffer];
     const Value& value = tape.values[buffer.value];
-    auto& stand_in = stand_ins_[ticket.buffer];
-    if (ticket.fractional && zeros && zeros->nbytes() >= buffer.nbytes) stand_in = zeros->storage();
-    if (!stand_in && !buffer.emptied) stand_in = value.held ? value.held : c10::Storage(buffer.storage.lock());
+    auto& stand_in = stand_ins_[slot.buffer];
+    if (slot.fractional && zeros && zeros->nbytes() >= buffer.nbytes) stand_in = zeros->storage();
+    if (!stand_in && !buffer.emptied) stand_in = value.resident ? value.resident : c10::Storage(buffer.storage.lock());
     // Integers may be indices or lengths, which kernels trust.
     if (!stand_in)
-      stand_in = ticket.fractional || buffer.emptied ? zeroed(buffer.nbytes, tape.device) : tape.obtain(buffer.value);
+      stand_in = slot.fractional || buffer.emptied ? zeroed(buffer.nbytes, tape.device) : tape.obtain(buffer.value);
   }
   size_t nbytes = 0;
   for (const auto& [index, stand_in] : stand_ins_)
@@ -97,7 +96,7 @@ size_t Pass::rehearse(const std::vector<int>& tickets, const std::optional<at::T
 }
 
 void Pass::close() {
-  std::lock_guard lock(tape_mutex);
+  std::lock_guard lock(locks::residency);
   stand_ins_.clear();
   if (!recorder) return;
   recorder->stop();
@@ -108,11 +107,11 @@ void Pass::close() {
 
 void Pass::perform(const Schedule::Action& action) {
   c10::StreamGuard on_its_stream(tape.stream);
-  if (action.verb == Schedule::kPark) {
-    tape.values[action.subject].parked = tape.park(bytes_of(tape.obtain(action.subject)));
+  if (action.verb == Schedule::kOffload) {
+    tape.hold(action.subject, tape.obtain(action.subject));
+    tape.offload(action.subject);
   } else if (action.verb == Schedule::kFetch) {
-    if (const auto& parked = tape.values[action.subject].parked; parked.defined())
-      tape.hold(action.subject, tape.fetch(parked).storage());
+    tape.prefetch(action.subject);
   } else {
     const auto& operands = tape.ops[action.subject].call.operands;
     std::vector<c10::Storage> inputs;
@@ -139,31 +138,31 @@ void Pass::advance_to(int stop) {
     if (stop_ == stop) break;
     leave_stop();
   }
-  readings_->rows.emplace_back(stop, since_the_last, tape.meter.take_peak());
+  readings_->rows.push_back({stop, since_the_last, tape.meter.take_peak()});
 }
 
 // Memory goes when it would in plain torch: as soon as the node is done with it.
-void Pass::finish(int ticket) {
+void Pass::finish(int slot) {
   if (!schedule_) return;
-  finished_[ticket] = true;
+  finished_[slot] = true;
   auto is_done = [&](const Schedule::Stop& stop) {
     return (arrived_ || stop.actions.empty()) &&
-           std::ranges::all_of(stop.tickets, [&](int i) { return bool(finished_[i]); });
+           std::ranges::all_of(stop.slots, [&](int i) { return bool(finished_[i]); });
   };
   while (size_t(stop_) < schedule_->stops.size() && is_done(schedule_->stops[stop_])) leave_stop();
 }
 
-c10::Storage Pass::redeem(int ticket) {
-  const int index = tape.tickets[ticket].buffer;
-  if (recorder && !recorder->stopped()) return recorder->lend(index);
+c10::Storage Pass::unpack(int slot) {
+  const int index = tape.slots[slot].buffer;
+  if (recorder && !recorder->stopped()) return recorder->unpack_in_forward(index);
   if (auto found = stand_ins_.find(index); found != stand_ins_.end()) return found->second;
   const int task = torch::autograd::get_current_graph_task_id();
   if (task < 0 || !schedule_ || recorder) return tape.obtain(tape.buffers[index].value);
   const bool keeps_graph = torch::autograd::get_current_graph_task_keep_graph();
   if (std::exchange(graph_task_, task) != task) on_backward(keeps_graph);
-  advance_to(stop_of_ticket_[ticket]);
+  advance_to(stop_of_slot_[slot]);
   auto storage = tape.obtain(tape.buffers[index].value);
-  if (keeps_graph) finish(ticket);
+  if (keeps_graph) finish(slot);
   return storage;
 }
 
@@ -171,7 +170,7 @@ Saved::Saved(std::shared_ptr<Pass> pass, const at::Tensor& tensor)
     : pass_(std::move(pass)),
       counter_(tensor.unsafeGetTensorImpl()->version_counter()),
       version_(counter_.current_version()) {
-  std::lock_guard lock(tape_mutex);
+  std::lock_guard lock(locks::residency);
   const int buffer = pass_->recorder && !pass_->recorder->stopped() ? pass_->recorder->save(tensor) : -1;
   if (is_dense(tensor)) shape_ = Shape::of(tensor);
   if (buffer < 0) {
@@ -179,20 +178,20 @@ Saved::Saved(std::shared_ptr<Pass> pass, const at::Tensor& tensor)
     kept_ = tensor.requires_grad() && !tensor.is_leaf() ? tensor.tensor_data() : tensor;
     return;
   }
-  ticket_ = pass_->tape.tickets.size();
+  slot_ = pass_->tape.slots.size();
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();
-  pass_->tape.tickets.push_back({buffer, int64_t(at::sequence_number::peek()) - 1, fractional});
+  pass_->tape.slots.push_back({buffer, int64_t(at::sequence_number::peek()) - 1, fractional});
 }
 
 Saved::~Saved() {
-  if (ticket_ < 0) return;
-  std::lock_guard lock(tape_mutex);
+  if (slot_ < 0) return;
+  std::lock_guard lock(locks::residency);
   Tape& tape = pass_->tape;
-  tape.tickets[ticket_].alive = false;
-  Buffer& buffer = tape.buffers[tape.tickets[ticket_].buffer];
+  tape.slots[slot_].alive = false;
+  Buffer& buffer = tape.buffers[tape.slots[slot_].buffer];
   const Value& value = tape.values[buffer.value];
-  if (--buffer.tickets == 0 && value.fixed() && !value.source) tape.drop(buffer.value);
-  pass_->finish(ticket_);
+  if (--buffer.slots == 0 && value.fixed() && !value.source) tape.drop(buffer.value);
+  pass_->finish(slot_);
 }
 
 at::Tensor Saved::unpack() {
@@ -202,16 +201,17 @@ at::Tensor Saved::unpack() {
               "tensor of shape ",
               shape_ ? c10::IntArrayRef(shape_->geometry.sizes) : c10::IntArrayRef(), " is at version ",
               counter_.current_version(), "; expected version ", version_, " instead.");
-  std::lock_guard lock(tape_mutex);
+  std::lock_guard lock(locks::residency);
   ops::InterceptGuard unrecorded(nullptr);
   pass_->tape.take_library_workspace();
-  if (ticket_ < 0) {
-    const bool rehearsing = pass_->recorder && pass_->recorder->stopped();
+  if (slot_ < 0) {
+    const bool measuring = pass_->recorder && pass_->recorder->stopped();
     const size_t nbytes = shape_ ? shape_->geometry.footprint().end : 0;
-    return rehearsing && shape_ && kept_.storage().nbytes() < nbytes ? shape_->over(zeroed(nbytes, kept_.device()))
-                                                                     : kept_;
+    return measuring && shape_ && lazy::storage_of(kept_).nbytes() < nbytes
+               ? shape_->over(zeroed(nbytes, kept_.device()))
+               : kept_;
   }
-  auto tensor = shape_->over(pass_->redeem(ticket_));
+  auto tensor = shape_->over(pass_->unpack(slot_));
   tensor.unsafeGetTensorImpl()->set_version_counter(counter_);
   return tensor;
 }

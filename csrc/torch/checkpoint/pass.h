@@ -5,9 +5,9 @@
 
 namespace memkit::checkpoint {
 
-// The backward pass as a series of stops, one for each autograd node that has tickets.
+// The backward pass as a series of stops, one for each autograd node that has slots.
 struct Schedule {
-  enum Verb { kRun, kPark, kFetch };
+  enum Verb { kRun, kOffload, kFetch };
   struct Action {
     Verb verb;
     int subject;  // An operator to run, or a value to move.
@@ -15,33 +15,39 @@ struct Schedule {
   };
   struct Stop {
     std::vector<Action> actions;
-    std::vector<int> tickets, drops;
+    std::vector<int> slots, drops;
   };
 
   std::vector<int> kept;
   std::vector<Stop> stops;
 };
 
-// For each stop that was reached: the peak since the one before, and the peak of its own actions.
+// What the meter read at a stop.
+struct Reading {
+  int stop;
+  int64_t peak_before;  // Since the stop before.
+  int64_t own_peak;     // During its actions.
+};
+
 struct Readings {
-  std::vector<std::tuple<int, int64_t, int64_t>> rows;
+  std::vector<Reading> rows;
 };
 
 class Pass {
  public:
-  Pass(c10::Device device, int64_t budget, std::vector<std::shared_ptr<Guide>> guides, bool trial);
+  Pass(c10::Device device, int64_t budget, std::vector<std::shared_ptr<ForwardPlan>> plans, bool is_example);
 
   // Equal for passes that one plan serves.
   size_t signature() const;
-  // The values that a schedule can start from: those in memory, and those that are parked.
+  // The values that a schedule can start from: those in memory, and those that are offloaded.
   std::pair<std::vector<int>, std::vector<int>> present();
   std::vector<int> buffers_held_by_program() const;
   // Drops all that the schedule does not start from.
   std::shared_ptr<Readings> follow(std::shared_ptr<const Schedule> schedule);
-  // Lets autograd's nodes be called before the backward pass, to measure them. These tickets give zeros if need be,
+  // Lets autograd's nodes be called before the backward pass, to measure them. These slots give zeros if need be,
   // and share `zeros` where they fit in it: the program still holds its outputs, so there is less room than later.
   // Returns the bytes of the others.
-  size_t rehearse(const std::vector<int>& tickets, const std::optional<at::Tensor>& zeros);
+  size_t stand_in_for(const std::vector<int>& slots, const std::optional<at::Tensor>& zeros);
   void close();
 
   Tape tape;
@@ -51,16 +57,16 @@ class Pass {
  private:
   friend class Saved;
 
-  c10::Storage redeem(int ticket);
-  void finish(int ticket);
+  c10::Storage unpack(int slot);
+  void finish(int slot);
   void advance_to(int stop);
   void leave_stop();
   void perform(const Schedule::Action& action);
 
   std::shared_ptr<const Schedule> schedule_;
   std::shared_ptr<Readings> readings_;
-  std::vector<int> stop_of_ticket_;
-  std::vector<bool> finished_;  // For each ticket.
+  std::vector<int> stop_of_slot_;
+  std::vector<bool> finished_;  // For each slot.
   int stop_ = 0;                // The first that has not been left.
   bool arrived_ = false;        // Whether its actions are done.
   int graph_task_ = -1;
@@ -77,7 +83,7 @@ class Saved {
 
  private:
   std::shared_ptr<Pass> pass_;
-  int ticket_ = -1;
+  int slot_ = -1;
   at::Tensor kept_;
   std::optional<Shape> shape_;
   c10::VariableVersion counter_;

@@ -35,10 +35,10 @@ void add_shape(Op& op, const Geometry& geometry) {
 
 }  // namespace
 
-Recorder::Recorder(Tape& tape, std::vector<std::shared_ptr<Guide>> guides, bool trial)
-    : keeper(tape, std::move(guides), !trial),
+Recorder::Recorder(Tape& tape, std::vector<std::shared_ptr<ForwardPlan>> plans, bool is_example)
+    : policy(tape, std::move(plans), !is_example),
       tape_(tape),
-      trial_(trial),
+      is_example_(is_example),
       graph_task_(torch::autograd::get_current_graph_task_id()) {
   ops::install_interceptor_kernels();
   intercepting_.emplace(static_cast<Interceptor*>(this));
@@ -46,9 +46,9 @@ Recorder::Recorder(Tape& tape, std::vector<std::shared_ptr<Guide>> guides, bool 
 }
 
 int64_t Recorder::unexplained() const {
-  int64_t known = tape_.held_bytes;
+  int64_t known = tape_.held_bytes + tape_.budget.leaving_bytes;
   for (int index : live_)
-    if (!tape_.values[tape_.buffers[index].value].held) known += tape_.buffers[index].nbytes;
+    if (!tape_.values[tape_.buffers[index].value].resident) known += tape_.buffers[index].nbytes;
   return std::max<int64_t>(tape_.meter.current() - known, 0);
 }
 
@@ -60,14 +60,14 @@ void Recorder::catch_up() {
     Buffer& buffer = tape_.buffers[index];
     if (tape_.program_holds(buffer) && !buffer.emptied) return false;
     buffer.released = tape_.ops.size();
-    keeper.program_released(buffer.value);
+    policy.program_released(buffer.value);
     return true;
   });
 }
 
 // Moves a fixed value to a copy of its own, before its buffer changes.
 void Recorder::preserve(int index) {
-  const auto copy = copy_of(tape_.values[index].held);
+  const auto copy = copy_of(tape_.values[index].resident);
   tape_.drop(index);
   const int buffer = tape_.add_buffer(copy, tape_.ops.size());
   tape_.buffers[buffer].value = index;
@@ -80,7 +80,7 @@ void Recorder::preserve(int index) {
 
 void Recorder::note_generator(Call& call, const ops::Facts& facts) {
   call.capture_generator(facts.generator);
-  if (!trial_) return;
+  if (!is_example_) return;
   // Setting a CUDA generator's state makes cuDNN's RNNs seed their dropout again, so that is done only if they just
   // did.
   undo_.push_back([this, now = call.random->generator, before = call.random->before]() mutable {
@@ -106,9 +106,9 @@ void Recorder::note_write(int index, const at::Tensor& tensor, bool repeatable) 
   if (buffer.emptied) return;
   repeatable &= !tape_.values[buffer.value].fixed();
   tape_.drop(buffer.value);
-  buffer.nbytes = tensor.storage().nbytes();
+  buffer.nbytes = lazy::storage_of(tensor).nbytes();
   const int value = tape_.add_value(index, repeatable ? int(tape_.ops.size()) : -1);
-  keeper.consider(value, tensor.storage());
+  policy.consider(value, lazy::storage_of(tensor));
   seal(tape_.values[value], in_custom_function());
 }
 
@@ -121,7 +121,7 @@ void Recorder::note_result(Op& op, const ops::Facts& facts, const at::Tensor& re
     if (facts.makes_results) buffer->add_counter(result);
     return;
   }
-  const int index = tape_.add_buffer(result.storage(), tape_.ops.size());
+  const int index = tape_.add_buffer(lazy::storage_of(result), tape_.ops.size());
   Buffer& buffer = tape_.buffers[index];
   buffer.add_counter(result);
   const int value = op.results.back() =
@@ -130,7 +130,7 @@ void Recorder::note_result(Op& op, const ops::Facts& facts, const at::Tensor& re
   live_.push_back(index);
   op.workspace -= buffer.nbytes;
   tape_.values[value].blank = op.repeatable && facts.leaves_uninitialized;
-  keeper.consider(value, result.storage());
+  policy.consider(value, lazy::storage_of(result));
   seal(tape_.values[value], in_custom_function());
 }
 
@@ -142,7 +142,7 @@ void Recorder::intercept(const ops::Intercepted& call) {
   const auto arguments = ops::arguments_of(handle, call.stack);
   const bool in_function = in_custom_function();
   const bool reads_bytes = !facts.is_view && !facts.changes_shape;
-  std::unique_lock lock(tape_mutex);
+  std::unique_lock lock(locks::residency);
   catch_up();
 
   Op op{Call(handle, arguments, tape_.device.type())};
@@ -195,21 +195,22 @@ void Recorder::intercept(const ops::Intercepted& call) {
     op.elements += tensor.numel();
     if (op.repeatable) ops::put(op.call.arguments, position, at::Tensor());
   });
-  keeper.check_guides(tape_.ops.size(), op);
+  policy.check_plans(tape_.ops.size(), op);
 
   // Until it has run, nobody knows whether it makes anything. Those that do not, such as `item`, give these back.
   std::vector<int> new_sources;
   for (const auto& operand : op.repeatable ? op.call.operands : std::vector<Operand>()) {
     Value& value = tape_.values[operand.value];
     if (!std::exchange(value.source, true)) new_sources.push_back(operand.value);
-    if (value.fixed() && !value.held) tape_.fix(tape_.buffers[value.buffer]);
+    if (value.fixed() && !value.resident) tape_.fix(tape_.buffers[value.buffer]);
   }
   for (const auto& [index, tensor] : targets) {
-    if (trial_ && !tape_.buffers[index].written && !tape_.buffers[index].ours() &&
+    if (is_example_ && !tape_.buffers[index].written && !tape_.buffers[index].ours() &&
         handle.schema().name().starts_with("aten::"))
-      undo_.push_back([storage = tensor.storage(), before = bytes_of(tensor.storage()).to(c10::kCPU, false, true)] {
-        if (storage.nbytes() == before.nbytes()) bytes_of(storage).copy_(before);
-      });
+      undo_.push_back(
+          [storage = lazy::storage_of(tensor), before = bytes_of(lazy::storage_of(tensor)).to(c10::kCPU, false, true)] {
+            if (storage.nbytes() == before.nbytes()) bytes_of(storage).copy_(before);
+          });
     const Value& value = tape_.values[tape_.buffers[index].value];
     if (value.fixed() && value.source && !tape_.buffers[index].emptied) preserve(tape_.buffers[index].value);
   }
@@ -228,7 +229,8 @@ void Recorder::intercept(const ops::Intercepted& call) {
     op.repeatable &= is_dense(result) && (result.device() == tape_.device || result.numel() <= 1);
     op.opaque |= !is_dense(result) || (result.device() != tape_.device && result.dim() > 0);
   });
-  for (const auto& [index, tensor] : targets) op.repeatable &= tensor.storage().nbytes() == tape_.buffers[index].nbytes;
+  for (const auto& [index, tensor] : targets)
+    op.repeatable &= lazy::storage_of(tensor).nbytes() == tape_.buffers[index].nbytes;
   for (const auto& [index, tensor] : targets) note_write(index, tensor, op.repeatable);
   for (size_t i = 0; i < operand_targets.size(); ++i)
     if (operand_targets[i] >= 0) op.call.operands[i].result = tape_.buffers[operand_targets[i]].value;
@@ -241,7 +243,7 @@ void Recorder::intercept(const ops::Intercepted& call) {
     Value& value = tape_.values[index];
     value.source = op.repeatable;
     if (value.fixed() && value.source) fixed_sources_.push_back(index);
-    if (value.fixed() && !value.source && !tape_.buffers[value.buffer].tickets) tape_.drop(index);
+    if (value.fixed() && !value.source && !tape_.buffers[value.buffer].slots) tape_.drop(index);
   }
   if (!op.repeatable) op.call.arguments.clear();
   tape_.ops.push_back(std::move(op));
@@ -253,14 +255,14 @@ int Recorder::save(const at::Tensor& tensor) {
   if (!is_dense(tensor) || !tape_.find(tensor) || !tape_.find(tensor)->ours()) return -1;
   const int index = see(tensor, false);
   Buffer& buffer = tape_.buffers[index];
-  ++buffer.tickets;
+  ++buffer.slots;
   // A node on another stream would not wait for a recomputation.
   if (current_stream(tape_.device) != tape_.stream || tape_.values[buffer.value].blank) tape_.fix(buffer);
-  keeper.consider(buffer.value, tensor.storage());
+  policy.consider(buffer.value, lazy::storage_of(tensor));
   return index;
 }
 
-c10::Storage Recorder::lend(int index) {
+c10::Storage Recorder::unpack_in_forward(int index) {
   Buffer& buffer = tape_.buffers[index];
   c10::Storage storage = buffer.storage.lock();
   if (!storage) {
@@ -277,10 +279,11 @@ c10::Storage Recorder::lend(int index) {
 
 void Recorder::stop() {
   if (stopped()) return;
-  std::lock_guard lock(tape_mutex);
+  std::lock_guard lock(locks::residency);
   intercepting_.reset();
   eager_.reset();
   catch_up();
+  policy.allow_leaving(0);
   for (int index : live_) {
     const at::Tensor bytes = bytes_of(tape_.buffers[index].storage.lock());
     see(bytes, false);

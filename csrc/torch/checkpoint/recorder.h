@@ -1,7 +1,8 @@
 // Writes a tape while the forward pass runs.
 #pragma once
 
-#include "torch/checkpoint/keeper.h"
+#include "torch/checkpoint/forward_policy.h"
+#include "torch/lazy/tensor.h"
 #include "torch/modes.h"
 #include "torch/ops/facts.h"
 
@@ -9,22 +10,22 @@ namespace memkit::checkpoint {
 
 class Recorder final : ops::Interceptor {
  public:
-  // A trial keeps nothing, and `undo` puts back the tensors and generators that it changed.
-  Recorder(Tape& tape, std::vector<std::shared_ptr<Guide>> guides, bool trial);
+  // An example pass keeps nothing, and `undo` puts back the tensors and generators that it changed.
+  Recorder(Tape& tape, std::vector<std::shared_ptr<ForwardPlan>> plans, bool is_example);
   Recorder(const Recorder&) = delete;
 
   // The buffer of a tensor that autograd saves, if it is ours, and otherwise -1.
   int save(const at::Tensor& tensor);
   // For a backward pass inside the forward one.
-  c10::Storage lend(int buffer);
-  // Ends the recording. The keeper goes on until the recorder dies.
+  c10::Storage unpack_in_forward(int buffer);
+  // Ends the recording. The policy goes on until the recorder dies.
   void stop();
   bool stopped() const { return !intercepting_; }
   void undo();
   // Live memory that is in none of the tape's buffers.
   int64_t unexplained() const;
 
-  Keeper keeper;
+  ForwardPolicy policy;
 
  private:
   void intercept(const ops::Intercepted& call) override;
@@ -41,7 +42,7 @@ class Recorder final : ops::Interceptor {
   void seal(Value& value, bool in_function);
 
   Tape& tape_;
-  const bool trial_;
+  const bool is_example_;
   const int graph_task_;
   std::optional<ops::InterceptGuard> intercepting_;
   std::optional<ModesGuard> eager_;

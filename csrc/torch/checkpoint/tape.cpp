@@ -12,12 +12,13 @@
 
 #include "torch/compat.h"
 #include "torch/current_stream.h"
+#include "torch/lazy/tensor.h"
 #include "torch/ops/bare_kernels.h"
 
 namespace memkit::checkpoint {
 
 at::Tensor bytes_of(const c10::Storage& storage) {
-  return Geometry::contiguous({int64_t(storage.nbytes())}, c10::kByte).over(storage);
+  return lazy::adopt(Geometry::contiguous({int64_t(storage.nbytes())}, c10::kByte).over(storage));
 }
 
 c10::Storage copy_of(const c10::Storage& storage) {
@@ -38,15 +39,27 @@ int64_t Buffer::count_versions() const {
   return sum;
 }
 
-Tape::Tape(c10::Device device, int64_t budget)
+Tape::Tape(c10::Device device, int64_t limit)
     : device(device),
       stream(current_stream(device)),
-      budget(budget),
       first_node(at::sequence_number::peek()),
+      manager(device),
+      budget{residency::Kind::kActivation, limit},
       meter(device) {}
 
+Tape::~Tape() {
+  std::lock_guard lock(locks::residency);
+  try {
+    budget.slack = 0;
+    for (auto& value : values) manager.evict(budget, value);
+    manager.settle(budget);
+  } catch (const c10::Error&) {
+    // The device has shut down.
+  }
+}
+
 Buffer* Tape::find(const at::Tensor& tensor) {
-  auto found = buffer_of.find(tensor.storage().unsafeGetStorageImpl());
+  auto found = buffer_of.find(lazy::storage_of(tensor).unsafeGetStorageImpl());
   return found == buffer_of.end() ? nullptr : &buffers[found->second];
 }
 
@@ -57,28 +70,43 @@ int Tape::add_buffer(const c10::Storage& storage, int born) {
 }
 
 int Tape::add_value(int buffer, int producer) {
-  values.push_back({buffer, producer});
+  values.push_back({{}, buffer, producer});
   return buffers[buffer].value = values.size() - 1;
 }
 
 void Tape::hold(int index, c10::Storage storage) {
   Value& value = values[index];
   const Buffer& buffer = buffers[value.buffer];
-  if (buffer.ours() && !buffer.emptied) held_bytes += (int64_t(bool(storage)) - bool(value.held)) * buffer.nbytes;
-  value.held = std::move(storage);
+  if (buffer.ours() && !buffer.emptied) held_bytes += (int64_t(bool(storage)) - bool(value.resident)) * buffer.nbytes;
+  if (storage.unsafeGetStorageImpl() == value.resident.unsafeGetStorageImpl()) return;
+  manager.evict(budget, value);
+  value.resident = std::move(storage);
 }
 
 void Tape::drop(int value) { hold(value, {}); }
+
+void Tape::offload(int index) {
+  values[index].owner = stream;
+  manager.write_back(budget, values[index]);
+}
+
+void Tape::prefetch(int index) {
+  Value& value = values[index];
+  if (value.resident || !value.home.value) return;
+  manager.allocate(budget, value, value.home.value->nbytes);
+  held_bytes += value.resident.nbytes();
+  manager.fetch(budget, value, /*urgent=*/false);
+}
 
 void Tape::fix(Buffer& buffer) {
   Value& value = values[buffer.value];
   value.producer = -1;
   value.blank = false;
-  if (!value.held && (value.source || buffer.tickets)) hold(buffer.value, buffer.storage.lock());
+  if (!value.resident && (value.source || buffer.slots)) hold(buffer.value, buffer.storage.lock());
 }
 
 bool Tape::program_holds(const Buffer& buffer) const {
-  const auto& held = values[buffer.value].held;
+  const auto& held = values[buffer.value].resident;
   if (held.unsafeGetStorageImpl() == buffer.storage._unsafe_get_target()) return compat::has_other_owners(held);
   return !buffer.storage.expired();
 }
@@ -86,7 +114,7 @@ bool Tape::program_holds(const Buffer& buffer) const {
 bool Tape::is_stale(int index) const {
   const Value& value = values[index];
   const Buffer& buffer = buffers[value.buffer];
-  if (value.lost || (value.held && value.held.nbytes() < buffer.nbytes)) return true;
+  if (value.lost || (value.resident && value.resident.nbytes() < buffer.nbytes)) return true;
   return buffer.value == index && !buffer.emptied && buffer.count_versions() != buffer.versions;
 }
 
@@ -133,7 +161,8 @@ void Tape::run(int position, std::vector<c10::Storage> inputs, const std::functi
 }
 
 c10::Storage Tape::obtain(int wanted, bool cache) {
-  if (values[wanted].held && !is_stale(wanted)) return values[wanted].held;
+  auto arrived = [&](const Value& value) { return manager.use(budget, value, stream), value.resident; };
+  if (values[wanted].resident && !is_stale(wanted)) return arrived(values[wanted]);
   // Its own references, because an allocation on the way may make the tape drop what it holds.
   std::map<int, c10::Storage> have;
   std::map<int, int> last_read;
@@ -144,8 +173,8 @@ c10::Storage Tape::obtain(int wanted, bool cache) {
     const Value& value = values[index];
     if (have.contains(index)) continue;
     if (!value.fixed() && is_stale(index)) drop(index);
-    if (value.fixed() || value.held) {
-      have[index] = value.held;
+    if (value.fixed() || value.resident) {
+      have[index] = arrived(value);
     } else if (needed.insert(value.producer).second) {
       for (const auto& operand : ops[value.producer].call.operands) {
         open.push_back(operand.value);
@@ -160,7 +189,7 @@ c10::Storage Tape::obtain(int wanted, bool cache) {
       if (last_read[operand.value] == position) have.erase(operand.value);
     run(position, std::move(inputs), [&](int index, c10::Storage storage) {
       const Buffer& buffer = buffers[values[index].buffer];
-      if (cache && buffer.tickets && buffer.value == index && !values[index].held) hold(index, storage);
+      if (cache && buffer.slots && buffer.value == index && !values[index].resident) hold(index, storage);
       if (index == wanted || last_read.contains(index)) have[index] = std::move(storage);
     });
   }

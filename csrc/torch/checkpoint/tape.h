@@ -1,7 +1,8 @@
 // The record of one forward pass: its operators, and the contents of every storage that they touched.
 //
-// Autograd saves tickets in place of tensors. The tape can therefore drop any value at any time, and make it again by
-// running operators, never Python. It decides nothing: what to keep, and when to recompute, are given to it.
+// Autograd saves a slot's number in place of each tensor. The tape can therefore drop any value at any time, and make
+// it again by running operators, never Python. It decides nothing: what to keep, and when to recompute, are given to
+// it.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,14 +11,12 @@
 #include <unordered_map>
 
 #include "torch/checkpoint/call.h"
-#include "torch/fork_safe_mutex.h"
+#include "torch/locks.h"
 #include "torch/meter/meter.h"
 #include "torch/ops/below_autograd.h"
+#include "torch/residency/manager.h"
 
 namespace memkit::checkpoint {
-
-// Guards every tape: tickets die, and backward passes run, on any thread.
-inline ForkSafeMutex& tape_mutex = *new ForkSafeMutex;
 
 // A storage. Positions are indices of operators.
 struct Buffer {
@@ -26,7 +25,7 @@ struct Buffer {
   int born = -1;      // Or -1 if it is not this pass's own: a weight, an input, or on another device.
   int released = -1;  // The first position at which the program no longer held it.
   int value = -1;     // What is in it now.
-  int tickets = 0;
+  int slots = 0;
   bool written = false;
   bool rewritten = false;  // After the forward pass.
   bool differentiable = false;
@@ -42,7 +41,7 @@ struct Buffer {
 };
 
 // The contents of a buffer between two writes.
-struct Value {
+struct Value : residency::Buffer {
   int buffer;
   int producer = -1;    // Or -1 if it cannot be made again.
   bool source = false;  // An operator that can run again reads it.
@@ -50,8 +49,6 @@ struct Value {
   bool lost = false;  // Overwritten unseen, though it cannot be made again.
   bool used_in_forward = false;
   std::optional<size_t> digest{};
-  c10::Storage held{};
-  at::Tensor parked{};
 
   bool fixed() const { return producer < 0; }
 };
@@ -71,7 +68,7 @@ struct Op {
 };
 
 // Stands for a saved tensor in one of our buffers.
-struct Ticket {
+struct SavedSlot {
   int buffer;
   int64_t node;
   bool fractional;
@@ -79,7 +76,9 @@ struct Ticket {
 };
 
 struct Tape {
-  Tape(c10::Device device, int64_t budget);
+  Tape(c10::Device device, int64_t limit);
+  Tape(const Tape&) = delete;
+  ~Tape();
 
   // The buffer of a dense tensor, if the tape has met it.
   Buffer* find(const at::Tensor& tensor);
@@ -88,6 +87,9 @@ struct Tape {
 
   void hold(int value, c10::Storage storage);
   void drop(int value);
+  // Start copying a resident value to pinned memory, and an offloaded one back.
+  void offload(int value);
+  void prefetch(int value);
   // Gives up on making the buffer's value again.
   void fix(Buffer& buffer);
   // Whether anything but the tape has the buffer's storage.
@@ -106,17 +108,17 @@ struct Tape {
 
   const c10::Device device;
   const c10::Stream stream;
-  const int64_t budget, first_node;
+  const int64_t first_node;
+  const residency::Manager manager;
+  residency::Budget budget;
   meter::Meter meter;
   std::vector<Buffer> buffers;
   std::vector<Value> values;
   std::vector<Op> ops;
-  std::vector<Ticket> tickets;
+  std::vector<SavedSlot> slots;
   std::unordered_map<const c10::StorageImpl*, int> buffer_of;
   int64_t held_bytes = 0;
   bool multiplies_matrices = false;
-  // Copy bytes to pinned memory, and back.
-  std::function<at::Tensor(at::Tensor)> park, fetch;
 };
 
 at::Tensor bytes_of(const c10::Storage& storage);

@@ -20,7 +20,7 @@ void Recorder::notice_emptied() {
   auto is_newly_emptied = [&](int index) {
     const Value& value = tape_.values[index];
     const Buffer& buffer = tape_.buffers[value.buffer];
-    return value.held && value.held.nbytes() == 0 && buffer.nbytes > 0;
+    return value.resident && value.resident.nbytes() == 0 && buffer.nbytes > 0;
   };
   const auto watched = std::min(fixed_sources_.size(), kWatchedSources);
   if (std::none_of(fixed_sources_.end() - watched, fixed_sources_.end(), is_newly_emptied)) return;
@@ -47,7 +47,7 @@ void Recorder::overwritten_unseen(int index) {
 }
 
 int Recorder::see(const at::Tensor& tensor, bool in_function) {
-  const auto& storage = tensor.storage();
+  const auto& storage = lazy::storage_of(tensor);
   if (!tape_.find(tensor)) {
     tape_.add_value(tape_.add_buffer(storage, -1), -1);
     tape_.buffers.back().add_counter(tensor);

@@ -5,8 +5,10 @@
 
 #include <deque>
 
-#include "torch/data/forks.h"
+#include "torch/data/children.h"
+#include "torch/fork.h"
 #include "torch/geometry.h"
+#include "torch/locks.h"
 #include "torch/pinned/host_allocator.h"
 #include "torch/pinned/in_place.h"
 
@@ -32,36 +34,36 @@ class Returns {
   Returns(int descriptor, int workers) : unposted_(workers) {
     for (int worker = 0; worker < workers; ++worker)
       mailboxes_.push_back(map_storage(descriptor, worker * kRegionBytes, kMailboxBytes));
-    std::lock_guard lock(forks::mutex());
+    std::lock_guard lock(locks::children);
     ++open_readers;
   }
 
   // Returns the ticket to give the block back with.
   uint64_t lend() {
-    std::lock_guard lock(forks::mutex());
+    std::lock_guard lock(locks::children);
     ++lent_;
-    forks::add_visible(1);
-    return forks::count();
+    children::add_visible(1);
+    return fork::count();
   }
 
   void give_back(int64_t offset, uint64_t ticket) {
-    if (getpid() != owner_) return;
-    std::lock_guard lock(forks::mutex());
+    if (fork::process() != owner_) return;
+    std::lock_guard lock(locks::children);
     if (mailboxes_.empty()) return;
     --lent_;
-    forks::add_visible(-1);
-    if (forks::any_alive(ticket, forks::count())) {
-      seen_by_children_[{ticket, forks::count()}].push_back(offset);
+    children::add_visible(-1);
+    if (children::any_alive(ticket, fork::count())) {
+      seen_by_children_[{ticket, fork::count()}].push_back(offset);
     } else {
       post(offset);
     }
   }
 
   void catch_up() {
-    std::lock_guard lock(forks::mutex());
-    forks::prune(/*all=*/false);
+    std::lock_guard lock(locks::children);
+    children::prune(/*all=*/false);
     std::erase_if(seen_by_children_, [&](const auto& entry) {
-      if (forks::any_alive(entry.first.first, entry.first.second)) return false;
+      if (children::any_alive(entry.first.first, entry.first.second)) return false;
       for (int64_t offset : entry.second) post(offset);
       return true;
     });
@@ -69,11 +71,11 @@ class Returns {
   }
 
   void close() {
-    if (getpid() != owner_) return;
-    std::lock_guard lock(forks::mutex());
+    if (fork::process() != owner_) return;
+    std::lock_guard lock(locks::children);
     mailboxes_.clear();
-    forks::add_visible(-lent_);
-    forks::prune(/*all=*/--open_readers == 0);
+    children::add_visible(-lent_);
+    children::prune(/*all=*/--open_readers == 0);
   }
 
  private:
@@ -87,7 +89,7 @@ class Returns {
     for (auto& queue = unposted_[worker]; !queue.empty() && mailbox.post(queue.front());) queue.pop_front();
   }
 
-  const pid_t owner_ = getpid();
+  const uint64_t owner_ = fork::process();
   std::vector<c10::Storage> mailboxes_;
   std::vector<std::deque<int64_t>> unposted_;
   std::map<std::pair<uint64_t, uint64_t>, std::vector<int64_t>> seen_by_children_;

@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/error.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 namespace memkit::lazy {
 namespace {
@@ -37,6 +38,12 @@ c10::Storage reserve(size_t nbytes, Range expected) {
   prefer_huge_pages(base, expected);
   auto unmap = [nbytes](void* mapped) { munmap(mapped, nbytes); };
   return wrap(c10::InefficientStdFunctionContext::makeDataPtr(base, unmap, c10::kCPU), nbytes);
+}
+
+void discard_pages(void* begin, size_t size) {
+  const uintptr_t page = getpagesize(), address = reinterpret_cast<uintptr_t>(begin);
+  const uintptr_t first = (address + page - 1) / page * page, end = (address + size) / page * page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
 void copy_bytes(const c10::Storage& from, const c10::Storage& to, Range range) {

@@ -1,5 +1,7 @@
 #include "torch/lazy/call.h"
 
+#include <span>
+
 #include "torch/modes.h"
 #include "torch/ops/facts.h"
 
@@ -47,6 +49,31 @@ void Call::answer(c10::IValue result) const {
 void Call::answer_in_place(const at::Tensor& written) const {
   if (keys.has(c10::DispatchKey::ADInplaceOrView)) written.unsafeGetTensorImpl()->bump_version();
   answer(written);
+}
+
+void Call::adopt_results() const {
+  for (auto& result : std::span(stack).last(op.schema().returns().size())) {
+    if (result.isTensor()) result = adopt(std::move(result).toTensor());
+    if (!result.isTensorList()) continue;
+    auto views = result.toTensorList();
+    for (size_t i = 0; i < views.size(); ++i) views.set(i, adopt(views.extract(i)));
+  }
+}
+
+void Call::with_offloaded_operands(c10::function_ref<void()> body) const {
+  c10::SmallVector<std::shared_ptr<Provider>, 2> providers;
+  for (const auto& operand : operands) {
+    auto* storage = LazyStorage::of(operand.tensor);
+    if (storage && storage->provider() && !std::ranges::count(providers, storage->provider()))
+      providers.push_back(storage->provider());
+  }
+  auto from = [&](auto& self, size_t first) -> void {
+    if (first < providers.size()) return providers[first]->run(*this, [&] { self(self, first + 1); });
+    body();
+    // An operator with no view rule may still return an alias, and that needs a guard before the bytes go.
+    if (first > 0) adopt_results();
+  };
+  from(from, 0);
 }
 
 bool Call::is_on_ordinary_tensors() const {

@@ -11,10 +11,7 @@ struct Operand {
   at::Tensor tensor;
   bool written;
 
-  bool is_managed() const {
-    auto* storage = LazyStorage::of(tensor);
-    return storage && storage->manager();
-  }
+  bool is_managed() const { return is_offloaded(tensor); }
   bool has_recipe() const { return LazyStorage::of(tensor) && !is_managed(); }
 
   // The storage if it is without bytes at this moment. Needs the recipe lock.
@@ -49,6 +46,10 @@ struct Call {
   void pass_on() const { op.redispatchBoxed(keys, &stack); }
   // Passes the call on, with real tensors for whatever the operator allocates.
   void run() const;
+  // Runs `body` while each offloaded operand has its bytes from its provider.
+  void with_offloaded_operands(c10::function_ref<void()> body) const;
+  // After the call: guards those of its results that are views of a lazy storage.
+  void adopt_results() const;
   // Ends the call with this result, without running it.
   void answer(c10::IValue result) const;
   void answer_in_place(const at::Tensor& written) const;

@@ -4,31 +4,21 @@
 // for a lazy tensor's storage like any code outside the dispatcher, whenever they were registered.
 #include <ATen/core/PythonFallbackKernel.h>
 
-#include <span>
-
-#include "torch/lazy/births.h"
-#include "torch/lazy/loans.h"
+#include "torch/lazy/eager.h"
+#include "torch/lazy/factories.h"
 #include "torch/lazy/record.h"
 #include "torch/modes.h"
+#include "torch/pinned/factories.h"
 
 namespace memkit::lazy {
 namespace {
-
-void adopt_results(const Call& call) {
-  for (auto& result : std::span(call.stack).last(call.op.schema().returns().size())) {
-    if (result.isTensor()) result = adopt(std::move(result).toTensor());
-    if (!result.isTensorList()) continue;
-    auto views = result.toTensorList();
-    for (size_t i = 0; i < views.size(); ++i) views.set(i, adopt(views.extract(i)));
-  }
-}
 
 void run_on_metadata(const Call& call) {
   {
     MetadataOnly untouched(true);
     call.run();
   }
-  adopt_results(call);
+  call.adopt_results();
 }
 
 // Torch's own `set_` asks for the address of the bytes, though it needs only the metadata.
@@ -44,23 +34,6 @@ bool set_in_metadata(const Call& call) {
   update_key(self);
   call.answer_in_place(self);
   return true;
-}
-
-// Runs `body` with the offloaded operands resident.
-void with_managed_operands(const Call& call, c10::function_ref<void()> body) {
-  c10::SmallVector<std::shared_ptr<Manager>, 2> managers;
-  for (const auto& operand : call.operands) {
-    auto* storage = LazyStorage::of(operand.tensor);
-    if (storage && storage->manager() && !std::ranges::count(managers, storage->manager()))
-      managers.push_back(storage->manager());
-  }
-  auto from = [&](auto& self, size_t first) -> void {
-    if (first < managers.size()) return managers[first]->run(call, [&] { self(self, first + 1); });
-    body();
-    // An operator with no view rule may still return an alias, and that needs a guard before the loan ends.
-    if (first > 0) adopt_results(call);
-  };
-  from(from, 0);
 }
 
 void dispatch_lazy(const Call& call, bool inside_block) {
@@ -88,33 +61,27 @@ void dispatch_lazy(const Call& call, bool inside_block) {
       break;
   }
   if (std::ranges::any_of(call.operands, &Operand::is_managed))
-    return with_managed_operands(call, [&] { run_for_real(call, false); });
+    return call.with_offloaded_operands([&] { run_for_real(call, false); });
   if (!inside_block || !defer(call)) run_for_real(call, inside_block);
 }
 
 void dispatch_real(const Call& call, bool inside_block, bool in_role) {
   if (call.kind == Kind::kEmpty) {
-    if (inside_block ? defer_empty(call) : in_role && allocate_empty(call)) return;
+    if (inside_block ? defer_empty(call) : in_role && answer_empty_on_host(call, current_modes.host_allocator)) return;
   } else if (inside_block) {
     if (call.kind == Kind::kFactory) return call.pass_on();
     if (call.kind == Kind::kSequence && defer_sequence(call)) return;
   }
   call.run();
-  if (in_role) move_to_role_allocator(call.stack.back());
-}
-
-bool is_factory(const c10::OperatorHandle& op) {
-  const auto& name = op.operator_name().name;
-  if (name == "aten::pin_memory" || name == "aten::_pin_memory" || name == "aten::lift_fresh") return true;
-  return op.schema().argumentIndexWithName("pin_memory") && name != "aten::to" && name != "aten::_to_copy";
+  if (in_role) pinned::move_to_role_allocator(call.stack.back());
 }
 
 void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   MetadataOnly nested_operators_may_read(false);
   const bool modes_apply = keys.has(kModeKey);
-  // The role's allocator serves factories only: some kernels need the default one for their workspace.
   std::optional<ModesGuard> role_off;
-  if (modes_apply && current_modes.host_allocator && !is_factory(op)) role_off.emplace(Modes{current_modes.lazy});
+  if (modes_apply && current_modes.host_allocator && !pinned::is_factory(op))
+    role_off.emplace(Modes{current_modes.lazy});
 
   if (keys.has(c10::DispatchKey::Python)) {
     // A subclass or a dispatch mode. This is torch's own kernel for our key; the inner tensors come back here.
@@ -131,7 +98,7 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   // What the tape records must really run, so under it only offloaded weights stay lazy.
   const bool needs_bytes = call.keys.has(ops::kTapeKey) && std::ranges::any_of(call.operands, &Operand::has_recipe);
   if (!call.is_on_ordinary_tensors() || needs_bytes) {
-    with_managed_operands(call, [&] {
+    call.with_offloaded_operands([&] {
       for (const auto& operand : call.operands) materialize(operand.tensor);
       call.run();
     });

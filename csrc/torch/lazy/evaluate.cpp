@@ -119,9 +119,10 @@ void run(Plan& plan, const c10::Storage& destination, bool may_cache, bool resul
       continue;
     }
     task.buffer = buffer_for(task, plan, destination);
-    if (value.file) {
-      value.file->read(static_cast<char*>(task.buffer.mutable_data()) + task.needed.begin, task.needed.size(),
-                       value.file_offset + task.needed.begin);
+    if (value.file || value.extent) {
+      char* into = static_cast<char*>(task.buffer.mutable_data()) + task.needed.begin;
+      value.file ? value.file->read(into, task.needed.size(), value.file_offset + task.needed.begin)
+                 : value.extent->read(into, task.needed.size(), task.needed.begin);
     }
     if (!task.computed.empty())
       replay(*value.step, task.computed, task.buffer, [&](const Value& source) { return plan[source.id].buffer; });

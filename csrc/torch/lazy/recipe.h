@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/scratch_file.h"
 #include "core/stable_file.h"
 #include "torch/geometry.h"
 #include "torch/ops/bare_kernels.h"
@@ -63,7 +64,8 @@ struct Value {
   std::optional<Step> step;
   std::shared_ptr<StableFile> file;  // Or else the value is a part of this file.
   int64_t file_offset = 0;
-  c10::Storage bytes;  // A copy of a real tensor, or a cached result.
+  std::shared_ptr<ScratchExtent> extent;  // Or else it is all of this.
+  c10::Storage bytes;                     // A copy of a real tensor, or a cached result.
 
   std::optional<c10::ScalarType> finite_as;  // The type as which it is known to hold ordinary numbers only.
   size_t history = 0;                        // Steps along `previous`.

@@ -6,7 +6,7 @@
 
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/draws.h"
-#include "torch/lazy/loans.h"
+#include "torch/lazy/eager.h"
 #include "torch/lazy/slicing.h"
 
 namespace memkit::lazy {

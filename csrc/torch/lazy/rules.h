@@ -7,11 +7,11 @@ namespace memkit::lazy {
 
 enum class Kind {
   kReal,       // Not an ATen operator, so it may do anything with its arguments.
-  kOpaque,     // Runs now. Inside a block its inputs are only lent their bytes.
+  kOpaque,     // Runs now. Inside a block its inputs have their bytes only meanwhile.
   kReader,     // The same, and known to read nothing outside its arguments' own elements.
   kComposite,  // Made of other operators, which get their own treatment.
   kFactory,    // The same, and worth entering even with no lazy argument.
-  kEmpty,      // Gives birth to a lazy storage.
+  kEmpty,      // Makes a lazy storage.
   kSequence,   // A factory whose size follows from its arguments.
   kView,       // Handles metadata only.
   kSetData,    // The check at the start of `tensor.data = other`.

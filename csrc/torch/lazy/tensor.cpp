@@ -6,19 +6,19 @@
 
 #include "torch/compat.h"
 #include "torch/current_stream.h"
-#include "torch/fork_safe_mutex.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/evaluate.h"
+#include "torch/locks.h"
 #include "torch/pinned/driver.h"
 
 namespace memkit::lazy {
 namespace {
 
-// A loan costs a jump of the generator however little it draws, so it counts as at least this much.
-constexpr size_t kSmallestLoan = 1 << 20;
-constexpr size_t kMostLoans = 64;
+// Computing temporary bytes costs a jump of the generator however little it draws, so it counts as at least this much.
+constexpr size_t kSmallestRecomputation = 1 << 20;
+constexpr size_t kMostRecomputations = 64;
 
-ForkSafeMutex recipe_mutex;
+thread_local int recipe_locks_held = 0;
 
 class LazyTensorImpl final : public c10::TensorImpl {
  public:
@@ -68,34 +68,35 @@ class LazyTensorImpl final : public c10::TensorImpl {
 
 }  // namespace
 
-RecipeLock::RecipeLock() { recipe_mutex.lock(); }
-RecipeLock::~RecipeLock() { recipe_mutex.unlock(); }
+RecipeLock::RecipeLock() { locks::recipes.lock(), ++recipe_locks_held; }
+RecipeLock::~RecipeLock() { --recipe_locks_held, locks::recipes.unlock(); }
+bool RecipeLock::held_by_this_thread() { return recipe_locks_held > 0; }
 
 LazyStorage::LazyStorage(ValuePtr value, c10::Allocator* pinned)
     : StorageImpl(use_byte_size_t{}, value->nbytes, c10::DataPtr(nullptr, value->device),
                   pinned ? pinned : c10::GetAllocator(value->device.type()), /*resizable=*/true),
       value_(std::move(value)),
       pinned_(pinned),
-      birth_stream_(current_stream(device())) {
+      home_stream_(current_stream(device())) {
   if (nbytes() == 0) {
-    keep_loan();
+    keep_bytes();
   } else {
     forbid_access();
   }
 }
 
-c10::Storage LazyStorage::managed_by(std::shared_ptr<Manager> manager, size_t nbytes, c10::Device device) {
+c10::Storage LazyStorage::provided_by(std::shared_ptr<Provider> provider, size_t nbytes, c10::Device device) {
   auto storage = c10::make_intrusive<LazyStorage>(std::make_shared<Value>(nbytes, device), nullptr);
-  storage->manager_ = std::move(manager);
+  storage->provider_ = std::move(provider);
   return c10::Storage(std::move(storage));
 }
 
-// The manager has a weak reference to this, which would keep it from ever being destroyed.
+// The provider has a weak reference to this, which would keep it from ever being destroyed.
 void LazyStorage::release_resources() {
   StorageImpl::release_resources();
   count_as_lazy(0);
   value_.reset();
-  manager_.reset();
+  provider_.reset();
 }
 
 LazyStorage* LazyStorage::of(const c10::TensorImpl& tensor) {
@@ -106,53 +107,54 @@ LazyStorage* LazyStorage::of(const c10::TensorImpl& tensor) {
 }
 
 void LazyStorage::materialize() {
-  if (manager_) return manager_->make_real(*this);
-  // The workers of an operator that runs on a loan must not wait for the lock that their own caller holds.
-  if (state_ == State::kLent && at::in_parallel_region()) return;
+  if (provider_) return provider_->make_real(*this);
+  // The workers of an operator that runs on temporary bytes must not wait for the lock that their own caller holds.
+  if (state_ == State::kTemporary && at::in_parallel_region()) return;
   RecipeLock lock;
   if (has_bytes()) return;
-  lend({0, nbytes()});
-  keep_loan();
+  attach({0, nbytes()});
+  keep_bytes();
 }
 
-void LazyStorage::lend(Range range) {
+void LazyStorage::attach(Range range) {
   const auto reader = current_stream(device());
   TORCH_CHECK(!pinned::is_capturing(reader),
               "a lazy tensor was first touched during graph capture. Call memkit.materialize() before capturing.");
   // In eager mode the memory would belong to the stream that made the tensor, and the caching allocator relies on it.
-  c10::StreamGuard guard(birth_stream_);
+  c10::StreamGuard guard(home_stream_);
   bool partial = !range.empty() && range.size() < nbytes();
   auto buffer = partial ? reserve(nbytes(), range) : allocate(nbytes(), device(), allocator());
-  if (!range.empty()) lent_bytes_ += std::max(evaluate(value_, range, buffer), std::min(nbytes(), kSmallestLoan));
+  if (!range.empty())
+    recomputed_bytes_ += std::max(evaluate(value_, range, buffer), std::min(nbytes(), kSmallestRecomputation));
   // Readers on other streams ordered themselves after the line that made the tensor, which is earlier than this.
   if (!device().is_cpu()) {
-    birth_stream_.synchronize();
+    home_stream_.synchronize();
     // A `stream_safe` block saw this operator before there was any memory to record.
     c10::impl::VirtualGuardImpl(device_type()).recordDataPtrOnStream(buffer.data_ptr(), reader);
   }
-  lend(std::move(buffer.mutable_data_ptr()));
+  attach(std::move(buffer.mutable_data_ptr()));
 }
 
-void LazyStorage::lend(c10::DataPtr bytes) {
+void LazyStorage::attach(c10::DataPtr bytes) {
   set_data_ptr_noswap(std::move(bytes));
   compat::allow_access(*this);
   count_as_lazy(0);
-  state_ = State::kLent;
+  state_ = State::kTemporary;
 }
 
-void LazyStorage::keep_loan() {
+void LazyStorage::keep_bytes() {
   count_as_lazy(0);
   state_ = State::kReal;
   value_.reset();
 }
 
-void LazyStorage::return_loan() {
+void LazyStorage::drop_bytes() {
   state_ = State::kLazy;
   set_data_ptr_noswap(c10::DataPtr(nullptr, device()));
   forbid_access();
 }
 
-bool LazyStorage::lent_too_often() const { return lent_bytes_ / kMostLoans >= nbytes(); }
+bool LazyStorage::recomputed_too_often() const { return recomputed_bytes_ / kMostRecomputations >= nbytes(); }
 
 void LazyStorage::forbid_access() {
   count_as_lazy(nbytes());
@@ -167,7 +169,7 @@ at::Tensor make_lazy_tensor(const Geometry& geometry, ValuePtr value, c10::Alloc
 ValuePtr recipe_of(const at::TensorBase& tensor) {
   RecipeLock lock;
   auto* storage = LazyStorage::of(tensor);
-  return storage && !storage->manager() ? storage->value() : nullptr;
+  return storage && !storage->provider() ? storage->value() : nullptr;
 }
 
 at::Tensor guarded_twin(const at::Tensor& plain) {

@@ -13,22 +13,24 @@
 
 namespace memkit::lazy {
 
-// Guards all recipes and every change of a lazy storage's state. Recursive.
+// Holds `locks::recipes`.
 class RecipeLock {
  public:
   RecipeLock();
   RecipeLock(const RecipeLock&) = delete;
   ~RecipeLock();
+
+  static bool held_by_this_thread();
 };
 
 struct Call;
 class LazyStorage;
 
 // Supplies the bytes of storages that have no recipe of their own and go back to being lazy after each use.
-class Manager {
+class Provider {
  public:
-  virtual ~Manager() = default;
-  // Runs `body` while its storages among the call's operands are lent their bytes.
+  virtual ~Provider() = default;
+  // Runs `body` while its storages among the call's operands have their bytes.
   virtual void run(const Call& call, c10::function_ref<void()> body) = 0;
   virtual void make_real(LazyStorage& storage) = 0;
 };
@@ -37,7 +39,7 @@ class LazyStorage final : public c10::StorageImpl {
  public:
   // `pinned` is the allocator of the stream role, if there is one.
   LazyStorage(ValuePtr value, c10::Allocator* pinned);
-  static c10::Storage managed_by(std::shared_ptr<Manager> manager, size_t nbytes, c10::Device device);
+  static c10::Storage provided_by(std::shared_ptr<Provider> provider, size_t nbytes, c10::Device device);
   ~LazyStorage() override { count_as_lazy(0); }
   void release_resources() override;
 
@@ -51,25 +53,25 @@ class LazyStorage final : public c10::StorageImpl {
   void materialize();
   bool will_be_pinned() const { return pinned_; }
 
-  const std::shared_ptr<Manager>& manager() const { return manager_; }
+  const std::shared_ptr<Provider>& provider() const { return provider_; }
 
-  // The rest need the recipe lock, or the manager's.
-  bool is_lent() const { return state_ == State::kLent; }
+  // The rest need the recipe lock, or the provider's.
+  bool has_temporary_bytes() const { return state_ == State::kTemporary; }
   bool has_bytes() const { return state_ != State::kLazy; }
   const ValuePtr& value() const { return value_; }
   void set_value(ValuePtr value) { value_ = std::move(value); }
 
-  // A loan gives the storage `range` of its bytes, for one operator, while it keeps its recipe. With an empty range
-  // the memory is whole but uninitialized. It ends with `keep_loan` or `return_loan`.
-  void lend(Range range);
-  void lend(c10::DataPtr bytes);
-  void keep_loan();
-  void return_loan();
+  // Gives the storage `range` of its bytes, for one operator, while it keeps its recipe. With an empty range
+  // the memory is whole but uninitialized. It ends with `keep_bytes` or `drop_bytes`.
+  void attach(Range range);
+  void attach(c10::DataPtr bytes);
+  void keep_bytes();
+  void drop_bytes();
   // Whether so much has been computed and thrown away that the storage had better be real.
-  bool lent_too_often() const;
+  bool recomputed_too_often() const;
 
  private:
-  enum class State { kLazy, kLent, kReal };
+  enum class State { kLazy, kTemporary, kReal };
 
   void forbid_access();
   void count_as_lazy(int64_t nbytes) { total_bytes_ += nbytes - std::exchange(counted_bytes_, nbytes); }
@@ -78,11 +80,21 @@ class LazyStorage final : public c10::StorageImpl {
   int64_t counted_bytes_ = 0;
   std::atomic<State> state_{State::kLazy};
   ValuePtr value_;
-  std::shared_ptr<Manager> manager_;
+  std::shared_ptr<Provider> provider_;
   const bool pinned_;
-  const c10::Stream birth_stream_;
-  size_t lent_bytes_ = 0;
+  const c10::Stream home_stream_;
+  size_t recomputed_bytes_ = 0;
 };
+
+// The tensor's storage, whether it has bytes or not. `Tensor::storage` would give a lazy one its bytes.
+inline const c10::Storage& storage_of(const at::TensorBase& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+
+inline bool is_offloaded(const at::TensorBase& tensor) {
+  auto* storage = LazyStorage::of(tensor);
+  return storage && storage->provider();
+}
 
 at::Tensor make_lazy_tensor(const Geometry& geometry, ValuePtr value, c10::Allocator* pinned = nullptr);
 

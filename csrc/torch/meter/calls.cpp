@@ -8,7 +8,7 @@
 #include <map>
 #include <vector>
 
-#include "torch/meter/leaf_mutex.h"
+#include "torch/locks.h"
 
 namespace memkit::meter {
 namespace {
@@ -63,7 +63,7 @@ void leave(Place place) {
 
 void mark_boundary() {
   const Boundary boundary{at::sequence_number::peek(), current_module()};
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   if (boundaries.size() > kMostThreads) boundaries.erase(boundaries.begin());
   auto& own = boundaries[at::RecordFunction::currentThreadId()];
   if (!own.empty() && own.back().next_node == boundary.next_node) own.pop_back();
@@ -125,7 +125,7 @@ void start_following(void (*accumulated)(const at::Tensor&)) {
 void stop_following() {
   at::removeCallback(follower);
   ++era;
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   boundaries.clear();
 }
 

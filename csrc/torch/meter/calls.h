@@ -24,7 +24,7 @@ struct Call {
   std::shared_ptr<const std::atomic<bool>> returned;  // Null unless it is a module's forward or an optimizer's step.
 };
 
-// This thread's innermost call. Needs `leaf_mutex`.
+// This thread's innermost call. Needs `locks::watchers`.
 Call current_call();
 // The module whose forward this thread is in, or 0.
 Owner current_module();

@@ -10,7 +10,7 @@
 #include <atomic>
 #include <map>
 
-#include "torch/meter/leaf_mutex.h"
+#include "torch/locks.h"
 
 namespace memkit::meter {
 namespace {
@@ -34,7 +34,7 @@ struct DeviceWatches {
   std::map<c10::DeviceIndex, Account> accounts;
 }& device_watches = *new DeviceWatches;
 
-// Takes the allocator's lock, which is recursive, and so must come before `leaf_mutex`.
+// Takes the allocator's lock, which is recursive, and so must come before `locks::watchers`.
 c10::CachingAllocator::Stat block_bytes(c10::DeviceIndex index) {
   return c10::getDeviceAllocator(c10::kCUDA)->getDeviceStats(index).allocated_bytes[0];
 }
@@ -49,7 +49,7 @@ void settle(c10::Device device, Account& account, const c10::CachingAllocator::S
 void report_request(const TraceEntry& entry) {
   if (entry.action_ != TraceEntry::ALLOC && entry.action_ != TraceEntry::FREE_COMPLETED) return;
   const auto* block = reinterpret_cast<const void*>(entry.addr_);
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   for (auto [watcher, index] : device_watches.of_requests) {
     if (index != entry.device_) continue;
     entry.action_ == TraceEntry::ALLOC ? watcher->allocated(block, entry.size_) : watcher->freed(block, entry.size_);
@@ -65,7 +65,7 @@ void on_trace(const TraceEntry& entry) {
   const auto* block = reinterpret_cast<const void*>(entry.addr_);
   const int64_t at_least = (entry.size_ + kGranule - 1) / kGranule * kGranule;
   const auto bytes = block_bytes(entry.device_);
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   auto& account = device_watches.accounts[entry.device_];
   const auto freed = std::max(bytes.freed - account.bytes.freed, at_least);
   settle(device, account, bytes);
@@ -127,13 +127,13 @@ bool attach_to_cuda() {
 }
 
 void start_watching_requests(BlockWatcher& watcher, c10::Device device) {
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   device_watches.of_requests[&watcher] = device.index();
   device_watches.any_of_requests = true;
 }
 
 void stop_watching_requests(BlockWatcher& watcher) {
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   device_watches.of_requests.erase(&watcher);
   device_watches.any_of_requests = !device_watches.of_requests.empty();
 }
@@ -141,13 +141,13 @@ void stop_watching_requests(BlockWatcher& watcher) {
 void start_watching_devices(DeviceWatcher& watcher) {
   device_watches.any = true;
   settle_devices();
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   device_watches.all.push_back(&watcher);
 }
 
 void stop_watching_devices(DeviceWatcher& watcher) {
   settle_devices();
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   std::erase(device_watches.all, &watcher);
   device_watches.any = !device_watches.all.empty();
 }
@@ -156,7 +156,7 @@ void settle_devices() {
   if (!device_watches.attached) return;
   static const auto count = c10::impl::VirtualGuardImpl(c10::kCUDA).deviceCount();
   for (c10::DeviceIndex index = 0; index < count; ++index) {
-    std::unique_lock lock(leaf_mutex());
+    std::unique_lock lock(locks::watchers);
     auto& account = device_watches.accounts[index];
     const auto events = account.events;
     lock.unlock();

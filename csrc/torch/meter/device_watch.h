@@ -10,7 +10,7 @@
 
 namespace memkit::meter {
 
-// The calls come under `leaf_mutex`.
+// The calls come under `locks::watchers`.
 class DeviceWatcher {
  public:
   virtual void allocated(c10::Device device, const void* block, int64_t nbytes) = 0;

@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "torch/fork_safe_mutex.h"
+#include "torch/locks.h"
 
 namespace memkit::meter {
 namespace {
@@ -22,7 +22,6 @@ struct Watch {
 
 // Never destroyed: tensors die after static destructors have run.
 struct Watches {
-  ForkSafeMutex mutex;
   std::atomic<bool> any = false;
   std::vector<Watch> all;
   ska::flat_hash_map<void*, Block> blocks;
@@ -47,7 +46,7 @@ class WatchedAllocator final : public c10::Allocator {
     auto data = inner->allocate(nbytes);
     void* block = data.release_context();
     if (block && watches.any) {
-      std::lock_guard lock(watches.mutex);
+      std::lock_guard lock(locks::host_blocks);
       if (!watches.all.empty()) watches.blocks[block] = {nbytes, watches.next_serial++};
       for (const auto& watch : watches.all) watch.watcher->allocated(block, nbytes);
     }
@@ -60,7 +59,7 @@ class WatchedAllocator final : public c10::Allocator {
  private:
   static void release(void* block) {
     if (watches.any) {
-      std::lock_guard lock(watches.mutex);
+      std::lock_guard lock(locks::host_blocks);
       if (auto found = watches.blocks.find(block); found != watches.blocks.end()) {
         for (const auto& watch : watches.all)
           if (found->second.serial >= watch.first_serial) watch.watcher->freed(block, found->second.nbytes);
@@ -76,14 +75,14 @@ class WatchedAllocator final : public c10::Allocator {
 }  // namespace
 
 void start_watching(BlockWatcher& watcher) {
-  std::lock_guard lock(watches.mutex);
+  std::lock_guard lock(locks::host_blocks);
   WatchedAllocator::install();
   watches.all.push_back({&watcher, watches.next_serial});
   watches.any = true;
 }
 
 void stop_watching(BlockWatcher& watcher) {
-  std::lock_guard lock(watches.mutex);
+  std::lock_guard lock(locks::host_blocks);
   std::erase_if(watches.all, [&](const Watch& watch) { return watch.watcher == &watcher; });
   watches.any = !watches.all.empty();
   if (!watches.any) watches.blocks.clear();

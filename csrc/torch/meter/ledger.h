@@ -29,7 +29,7 @@ struct Statement {
   std::vector<Sample> samples{};
 };
 
-// Used under `leaf_mutex`.
+// Used under `locks::watchers`.
 class Ledger {
  public:
   void allocated(const void* address, int64_t nbytes, double seconds);

@@ -59,6 +59,7 @@ void Meter::allocated(const void* block, size_t nbytes) {
   if (leaving_out) return;
   blocks_.insert(block);
   peak_ = std::max(peak_.load(), (current_ += nbytes) + overlooked_);
+  highest_ = std::max(highest_.load(), current_.load());
 }
 
 void Meter::freed(const void* block, size_t nbytes) {

@@ -25,6 +25,8 @@ class Meter final : BlockWatcher {
   int64_t current() const;
   // The most since the last call.
   int64_t take_peak();
+  // The most since the meter was made, of what was really there.
+  int64_t highest() const { return highest_; }
   // The next peak counts these bytes, which have just been freed to make room, as if they were still there.
   void overlook(int64_t nbytes) { overlooked_ += nbytes; }
   // The same device's meters leave out what `allocate` allocates on this thread: it is another budget's, or nobody's.
@@ -36,7 +38,7 @@ class Meter final : BlockWatcher {
 
   const c10::Device device_;
   const bool polled_;
-  std::atomic<int64_t> current_ = 0, peak_ = 0, overlooked_ = 0;
+  std::atomic<int64_t> current_ = 0, peak_ = 0, highest_ = 0, overlooked_ = 0;
   ska::flat_hash_set<const void*> blocks_;
   int64_t start_ = 0, record_ = 0;  // If it is polled.
 };

@@ -2,7 +2,7 @@
 
 #include <ATen/SparseTensorImpl.h>
 
-#include "torch/meter/leaf_mutex.h"
+#include "torch/locks.h"
 
 namespace memkit::meter {
 namespace {
@@ -26,7 +26,7 @@ Tracker::Tracker() {
   start_watching(*this);
   start_watching_devices(*this);
   if (trackers.empty()) start_following(&label_gradient);
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   trackers.push_back(this);
 }
 
@@ -35,7 +35,7 @@ void Tracker::stop() {
   stop_watching(*this);
   stop_watching_devices(*this);
   {
-    std::lock_guard lock(leaf_mutex());
+    std::lock_guard lock(locks::watchers);
     std::erase(trackers, this);
   }
   if (trackers.empty()) stop_following();
@@ -47,7 +47,7 @@ double Tracker::seconds() const {
 
 std::vector<std::pair<c10::Device, int64_t>> Tracker::peaks() {
   settle_devices();
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   std::vector<std::pair<c10::Device, int64_t>> result;
   for (const auto& [device, ledger] : ledgers_)
     if (ledger.has_allocated()) result.emplace_back(device, ledger.peak());
@@ -56,13 +56,13 @@ std::vector<std::pair<c10::Device, int64_t>> Tracker::peaks() {
 
 Statement Tracker::statement(c10::Device device) {
   settle_devices();
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   return ledgers_[device].statement();
 }
 
 void Tracker::label(const at::TensorBase& tensor, Label label) {
   if (const auto* storage = storage_of(tensor)) {
-    std::lock_guard lock(leaf_mutex());
+    std::lock_guard lock(locks::watchers);
     for (auto* tracker : trackers) tracker->ledgers_[storage->device()].label(*storage, label);
   } else if (const auto* sparse = dynamic_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl())) {
     for (const auto& part : {sparse->indices(), sparse->values()}) Tracker::label(part, label);
@@ -76,17 +76,17 @@ void Tracker::label_weight(const at::TensorBase& tensor, Owner owner) {
 
 Owner Tracker::owner_of(const at::TensorBase& tensor) {
   const auto* storage = storage_of(tensor);
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   return storage && !trackers.empty() ? trackers.front()->ledgers_[storage->device()].owner_of(*storage) : 0;
 }
 
 void Tracker::allocated(const void* block, size_t nbytes) {
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   allocated(c10::kCPU, block, nbytes);
 }
 
 void Tracker::freed(const void* block, size_t nbytes) {
-  std::lock_guard lock(leaf_mutex());
+  std::lock_guard lock(locks::watchers);
   freed(c10::kCPU, block, nbytes);
 }
 

@@ -4,7 +4,10 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
-#include <pthread.h>
+
+#include <atomic>
+
+#include "torch/fork.h"
 
 namespace memkit::pinned {
 namespace {
@@ -37,7 +40,8 @@ class CudaPageLock final : public PageLock {
   void unlock(void* memory) noexcept override { call_under_context("cudaHostUnregister", memory); }
 };
 
-bool forked = false;
+constexpr uint64_t kNobody = -1;
+std::atomic<uint64_t> cuda_process = kNobody;
 
 }  // namespace
 
@@ -56,7 +60,7 @@ bool is_capturing(c10::Stream stream) {
 
 c10::Device device_with_context() {
   // Only a child of a process that got this far has lost CUDA.
-  [[maybe_unused]] static int watching = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  if (cuda_process == kNobody) cuda_process = fork::process();
   at::globalContext().lazyInitDevice(c10::kCUDA);
   c10::impl::VirtualGuardImpl backend(c10::kCUDA);
   const auto& hooks = at::globalContext().getAcceleratorHooksInterface(c10::kCUDA);
@@ -67,6 +71,6 @@ c10::Device device_with_context() {
   return current;
 }
 
-bool in_forked_child() { return forked; }
+bool in_forked_child() { return cuda_process != kNobody && cuda_process != fork::process(); }
 
 }  // namespace memkit::pinned

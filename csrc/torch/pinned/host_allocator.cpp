@@ -1,7 +1,6 @@
 #include "torch/pinned/host_allocator.h"
 
 #include <ATen/core/CachingHostAllocator.h>
-#include <pthread.h>
 
 #include <thread>
 
@@ -19,11 +18,9 @@ constexpr size_t kLargestScalar = 16;
 
 BlockPool* new_pool() { return new BlockPool(*new LockedMemory(*new MappedMemory, page_lock()), event_fences()); }
 
-// A forked child starts afresh. The blocks that it inherits are the parent's, so freeing them there does nothing.
-BlockPool& pool() {
-  static BlockPool* instance = (pthread_atfork(nullptr, nullptr, [] { instance = new_pool(); }), new_pool());
-  return *instance;
-}
+BlockPool* current_pool = new_pool();
+
+BlockPool& pool() { return *current_pool; }
 
 // What the pool has to put off because graphs are being captured, or have been.
 class Captures {
@@ -212,6 +209,8 @@ c10::Allocator* role_allocator() {
   static auto* instance = new RoleAllocator;
   return instance;
 }
+
+void abandon_pool() { current_pool = new_pool(); }
 
 void serve_torch(bool enabled) {
   if (enabled) wrapper();

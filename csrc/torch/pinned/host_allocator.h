@@ -16,6 +16,9 @@ namespace memkit::pinned {
 // The allocator of the pinned stream role. Needs a CUDA build of torch.
 c10::Allocator* role_allocator();
 
+// A forked child starts afresh. The blocks that it inherits are the parent's, so freeing them there does nothing.
+void abandon_pool();
+
 // Whether torch's own pinned allocations come from the pool outside that role too.
 void serve_torch(bool enabled);
 

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "torch/compat.h"
-#include "torch/fork_safe_mutex.h"
+#include "torch/locks.h"
 #include "torch/pinned/driver.h"
 #include "torch/pinned/host_allocator.h"
 
@@ -25,14 +25,13 @@ struct LockedRange {
   bool is_garbage() const { return watched ? !compat::has_other_owners(watched) : dropped.load(); }
 };
 
-ForkSafeMutex ranges_mutex;
 auto& ranges = *new std::map<void*, std::unique_ptr<LockedRange>>;
 std::atomic<bool> sweeper_running = false, sweep_wanted = false;
 bool stopped = false;
 
 // Returns whether anything has to be looked at again later.
 bool sweep() {
-  std::lock_guard lock(ranges_mutex);
+  std::lock_guard lock(locks::page_locks);
   if (stopped || ranges.empty()) return false;
   std::vector<std::unique_ptr<LockedRange>> garbage;  // Freeing may need the GIL, so it comes after the gate.
   auto gate = outside_capture();
@@ -76,7 +75,7 @@ void note_dropped(void* context) {
 }  // namespace
 
 bool lock_in_place(const c10::Storage& storage, bool shared) {
-  std::lock_guard lock(ranges_mutex);
+  std::lock_guard lock(locks::page_locks);
   void* address = storage.mutable_data();
   {
     auto gate = outside_capture();
@@ -95,7 +94,7 @@ bool lock_in_place(const c10::Storage& storage, bool shared) {
 }
 
 bool unlock_in_place(const c10::Storage& storage) {
-  std::lock_guard lock(ranges_mutex);
+  std::lock_guard lock(locks::page_locks);
   auto found = ranges.find(const_cast<void*>(storage.data()));
   if (found == ranges.end()) return false;
   auto& range = *found->second;
@@ -112,7 +111,7 @@ bool unlock_in_place(const c10::Storage& storage) {
 }
 
 size_t locked_in_place_bytes() {
-  std::lock_guard lock(ranges_mutex);
+  std::lock_guard lock(locks::page_locks);
   size_t total = 0;
   for (const auto& [address, range] : ranges) total += range->is_garbage() ? 0 : range->nbytes;
   return total;
@@ -121,7 +120,7 @@ size_t locked_in_place_bytes() {
 void unlock_dropped() { sweep(); }
 
 void stop_unlocking() {
-  std::lock_guard lock(ranges_mutex);
+  std::lock_guard lock(locks::page_locks);
   stopped = true;
 }
 

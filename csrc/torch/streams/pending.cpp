@@ -3,14 +3,12 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "torch/compat.h"
-#include "torch/fork_safe_mutex.h"
+#include "torch/locks.h"
 #include "torch/pinned/host_allocator.h"
 #include "torch/streams/segments.h"
 
 namespace memkit::streams {
 namespace {
-
-ForkSafeMutex pending_mutex;
 
 const c10::DataPtr& data_of(const c10::Storage& storage) {
   return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
@@ -40,7 +38,7 @@ bool Pending::note_use(const c10::Storage& storage, c10::Stream stream) {
   auto home = allocation_stream(storage);
   if (!home) return false;
   if (*home == stream) return true;
-  std::lock_guard lock(pending_mutex);
+  std::lock_guard lock(locks::pending);
   auto& held =
       live_.try_emplace(storage.unsafeGetStorageImpl(), Held{storage, address, storage.nbytes(), *home}).first->second;
   if (std::ranges::find(held.users, stream) == held.users.end()) held.users.push_back(stream);
@@ -48,7 +46,7 @@ bool Pending::note_use(const c10::Storage& storage, c10::Stream stream) {
 }
 
 void Pending::replace(const c10::StorageImpl& old, c10::Storage bytes) {
-  std::lock_guard lock(pending_mutex);
+  std::lock_guard lock(locks::pending);
   auto entry = live_.extract(&old);
   if (!entry) return;
   entry.key() = bytes.unsafeGetStorageImpl();
@@ -57,7 +55,7 @@ void Pending::replace(const c10::StorageImpl& old, c10::Storage bytes) {
 }
 
 void Pending::collect() {
-  std::lock_guard lock(pending_mutex);
+  std::lock_guard lock(locks::pending);
   if ((live_.empty() && dead_.empty()) || !pinned::outside_capture()) return;
   auto wait_at_home = [](const Held& held) {
     for (const auto& event : held.done) event.block(held.home);

@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "torch/fork_safe_mutex.h"
+#include "torch/locks.h"
 
 namespace memkit::streams {
 namespace {
@@ -22,7 +22,6 @@ struct Listing {
   }
 };
 
-ForkSafeMutex listings_mutex;
 auto& listings = *new std::map<c10::DeviceIndex, Listing>;
 auto& list_segments = *new std::function<std::vector<Segment>()>;
 
@@ -34,7 +33,7 @@ std::optional<c10::Stream> allocation_stream(const c10::Storage& storage) {
   if (!list_segments) return std::nullopt;
   const auto address = reinterpret_cast<uintptr_t>(storage.data());
   const auto device = storage.device();
-  std::lock_guard lock(listings_mutex);
+  std::lock_guard lock(locks::segments);
   const auto counts = at::getDeviceAllocator(device.type())->getDeviceStats(device.index());
   auto& listing = listings[device.index()];
   if (counts.num_device_free == listing.given_back)

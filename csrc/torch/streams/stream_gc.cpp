@@ -84,7 +84,7 @@ void free_storage(const at::Tensor& tensor) {
   auto& storage = *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   if (auto* unborn = lazy::LazyStorage::of(tensor)) {
     lazy::RecipeLock lock;
-    unborn->keep_loan();
+    unborn->keep_bytes();
   }
   // Work that reads it may have just been queued here, on another stream than its own.
   if (const auto* on_device = device_storage(tensor))

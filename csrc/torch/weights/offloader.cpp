@@ -1,17 +1,16 @@
 #include "torch/weights/offloader.h"
 
 #include <ATen/Parallel.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
-#include <unistd.h>
 
 #include "core/residency.h"
 #include "torch/current_stream.h"
-#include "torch/fork_safe_mutex.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/call.h"
+#include "torch/locks.h"
 #include "torch/modes.h"
 #include "torch/pinned/driver.h"
+#include "torch/pinned/host_allocator.h"
 
 namespace memkit::weights {
 namespace {
@@ -19,56 +18,56 @@ namespace {
 // Kernels pick their code by alignment, so every weight gets as much as an allocator would give it.
 constexpr size_t kAlignment = 256;
 
-// Held through each operator on a managed weight.
-ForkSafeMutex offload_mutex;
+constexpr int kFetchesBeforeCaching = 2;
 
 size_t padded(size_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
 
 }  // namespace
 
-Offloader::Offloader(size_t budget, size_t prefetch, c10::Stream upload, std::shared_ptr<StableFile> scratch)
-    : budget_(budget),
+Offloader::Offloader(c10::Device device, size_t budget, size_t prefetch, bool may_cache)
+    : device_(device),
+      manager_(device),
+      budget_{residency::Kind::kWeight, int64_t(budget)},
       prefetch_(prefetch),
-      device_(upload.device()),
-      process_(getpid()),
-      backing_(upload, std::move(scratch)) {}
+      may_cache_(may_cache && manager_.engine().stores_on_disk()) {}
 
 Offloader::~Offloader() {
-  if (getpid() != process_) {
-    reader_.release();  // Its thread is the parent's.
-    return;
-  }
-  without_gil([&] { reader_.reset(); });
+  std::lock_guard lock(locks::residency);
   try {
-    // The allocator must not hand the memory on while another stream still reads it.
-    c10::impl::VirtualGuardImpl backend(device_.type());
-    for (auto stream : users_) {
-      if (window_) backend.recordDataPtrOnStream(window_.data_ptr(), stream);
-      for (const auto& weight : weights_)
-        if (weight.kept && weight.bytes) backend.recordDataPtrOnStream(weight.bytes.data_ptr(), stream);
-    }
-  } catch (const c10::Error&) {
-    // The device has shut down.
+    for (auto& weight : weights_) evict(weight);
+    drop_window();
+  } catch (const std::exception&) {
+    // The device has shut down, or belongs to the parent process.
   }
+}
+
+transfer::Stored Offloader::first_home(const at::Tensor& tensor) {
+  if (auto recipe = lazy::recipe_of(tensor); recipe && recipe->device.is_cpu()) return {recipe};
+  const auto& bytes = tensor.storage();
+  if (bytes.device() == device_) {
+    // The caller drops the tensor next, and the allocator knows nothing of this copy.
+    auto home = manager_.engine().store(bytes, {transfer::Transfer::end_of(current_stream(device_))}, {});
+    return home.written.wait(), home;
+  }
+  ops::BareKernels bare;
+  auto value = std::make_shared<lazy::Value>(bytes.nbytes(), c10::kCPU);
+  value->bytes = lazy::allocate(value->nbytes, c10::kCPU, pinned::role_allocator());
+  lazy::copy_bytes(bytes, value->bytes, {0, value->nbytes});
+  return {value};
 }
 
 std::vector<at::Tensor> Offloader::manage(const std::vector<at::Tensor>& tensors, const std::vector<size_t>& needs) {
   install_kernels();
-  std::lock_guard lock(offload_mutex);
-  backing_.load_after(current_stream(device_));
+  std::lock_guard lock(locks::residency);
   std::unordered_map<const c10::StorageImpl*, c10::Storage> managed;
   std::vector<at::Tensor> result;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const auto& source = tensors[i].unsafeGetTensorImpl()->unsafe_storage();
-    auto& storage = managed[source.unsafeGetStorageImpl()];
+    auto& storage = managed[lazy::storage_of(tensors[i]).unsafeGetStorageImpl()];
     if (!storage) {
-      std::optional<int64_t> slot;
-      auto value = lazy::recipe_of(tensors[i]);
-      if (!value || !value->device.is_cpu()) value = backing_.save(tensors[i].storage(), slot);
-      storage = lazy::LazyStorage::managed_by(shared_from_this(), value->nbytes, device_);
+      auto home = first_home(tensors[i]);
+      storage = lazy::LazyStorage::provided_by(shared_from_this(), home.value->nbytes, device_);
       index_of_[storage.unsafeGetStorageImpl()] = weights_.size();
-      weights_.push_back({storage.getWeakStorageImpl(), value, value->nbytes, 0});
-      weights_.back().slot = slot;
+      weights_.push_back({storage.getWeakStorageImpl(), {.home = std::move(home)}, storage.nbytes()});
     }
     auto& weight = weights_[index_of_[storage.unsafeGetStorageImpl()]];
     weight.need = std::max({weight.need, padded(weight.size), padded(needs[i])});
@@ -78,23 +77,23 @@ std::vector<at::Tensor> Offloader::manage(const std::vector<at::Tensor>& tensors
 }
 
 at::Tensor Offloader::release(const at::Tensor& tensor) {
-  std::lock_guard lock(offload_mutex);
+  std::lock_guard lock(locks::residency);
   auto* storage = lazy::LazyStorage::of(tensor);
-  if (!storage || storage->manager().get() != this) return tensor;
+  if (!storage || storage->provider().get() != this) return tensor;
   Weight& weight = weights_[index_of_.at(storage)];
   evict(weight);
-  weight.slot.reset();  // It is the result's now.
   if (in_window_.empty()) drop_window();
-  return lazy::make_lazy_tensor(Geometry::of(tensor), weight.value);
+  weight.buffer.home.written.wait();
+  return lazy::make_lazy_tensor(Geometry::of(tensor), weight.buffer.home.value);
 }
 
 void Offloader::run(const lazy::Call& call, c10::function_ref<void()> body) {
-  std::lock_guard lock(offload_mutex);
+  std::lock_guard lock(locks::residency);
   std::vector<size_t> wanted;
   std::vector<lazy::LazyStorage*> storages;
   for (const auto& operand : call.operands) {
     auto* storage = lazy::LazyStorage::of(operand.tensor);
-    if (!storage || storage->manager().get() != this || storage->is_lent()) continue;
+    if (!storage || storage->provider().get() != this || storage->has_temporary_bytes()) continue;
     // Only a Python hook gets here from inside another operator, whose weights must stay where they are.
     if (running_) make_real(*storage);
     if (running_ || std::ranges::count(storages, storage)) continue;
@@ -105,44 +104,48 @@ void Offloader::run(const lazy::Call& call, c10::function_ref<void()> body) {
 
   const auto stream = current_stream(device_);
   TORCH_CHECK(!pinned::is_capturing(stream), "offloaded weights move, so they cannot be used during graph capture.");
-  if (!device_.is_cpu() && !std::ranges::count(users_, stream)) users_.push_back(stream);
   running_ = true;
   auto finish = c10::make_scope_exit([&] {
     running_ = false;
     for (size_t index : wanted) weights_[index].in_use = false;
-    for (auto* storage : storages) storage->return_loan();
+    for (auto* storage : storages) storage->drop_bytes();
   });
   bring_in(wanted);
-  read_ahead();
+  prefetch();
   for (size_t i = 0; i < wanted.size(); ++i) {
-    await(weights_[wanted[i]]);
-    storages[i]->lend({weights_[wanted[i]].bytes.mutable_data(), device_});
+    Weight& weight = weights_[wanted[i]];
+    auto forget_a_failed_fetch = c10::make_scope_exit([&] { evict(weight); });
+    manager_.use(budget_, weight.buffer, stream);
+    forget_a_failed_fetch.release();
+    weight.last_fetch_used = true;
+    storages[i]->attach({weight.buffer.resident.mutable_data(), device_});
   }
   for (const auto& operand : call.operands)
     if (auto* storage = lazy::LazyStorage::of(operand.tensor); operand.written && index_of_.contains(storage))
-      weights_[index_of_[storage]].written = true;
+      weights_[index_of_[storage]].buffer.written = true;
   body();
 }
 
 void Offloader::make_real(lazy::LazyStorage& storage) {
-  if (storage.is_lent() && at::in_parallel_region()) return;
-  std::lock_guard lock(offload_mutex);
+  if (storage.has_temporary_bytes() && at::in_parallel_region()) return;
+  std::lock_guard lock(locks::residency);
   if (storage.has_bytes()) return;
   Weight& weight = weights_[index_of_.at(&storage)];
   evict(weight);
-  auto bytes = lazy::allocate(weight.size, device_);
-  backing_.load_after(current_stream(device_));
-  without_gil([&] { backing_.load(weight.value, bytes); });
-  storage.lend(std::move(bytes.mutable_data_ptr()));
-  storage.keep_loan();
-  weight.value.reset();
+  residency::Buffer real{.home = weight.buffer.home};
+  manager_.allocate(budget_, real, weight.size);
+  manager_.fetch(budget_, real, /*urgent=*/true);
+  real.arrival.wait();  // Its new owner may use it on any stream.
+  storage.attach(std::move(real.resident.mutable_data_ptr()));
+  storage.keep_bytes();
+  weight.buffer.home = {};
   weight.real = plan_is_stale_ = true;
 }
 
 void Offloader::replan() {
   const auto uses = order_.uses(weights_.size());
   std::vector<WeightUse> problem;
-  size_t budget = budget_;
+  size_t budget = budget_.limit;
   for (size_t i = 0; i < weights_.size(); ++i) {
     const Weight& weight = weights_[i];
     const bool alive = !weight.storage.expired(), managed = alive && !weight.real;
@@ -150,7 +153,7 @@ void Offloader::replan() {
     problem.push_back({managed ? weight.size : 0, managed ? weight.need : 0, uses[i]});
   }
   const auto plan = plan_residency(problem, budget, prefetch_);
-  const bool resize = !window_ || window_.nbytes() != plan.window;
+  const bool resize = !window_.resident || window_.resident.nbytes() != plan.window;
   for (size_t i = 0; i < weights_.size(); ++i) {
     Weight& weight = weights_[i];
     if (weight.kept != plan.kept[i] || (resize && !weight.kept) || weight.storage.expired()) evict(weight);
@@ -158,15 +161,13 @@ void Offloader::replan() {
   }
   if (resize) {
     drop_window();
-    window_ = lazy::allocate(plan.window, device_);
+    manager_.allocate(budget_, window_, plan.window);
   }
   plan_is_stale_ = false;
 }
 
 void Offloader::drop_window() {
-  if (window_)
-    for (auto stream : users_) stream.synchronize();
-  window_ = {};
+  manager_.evict(budget_, window_);
   plan_is_stale_ = true;
 }
 
@@ -176,14 +177,14 @@ void Offloader::bring_in(const std::vector<size_t>& wanted) {
     const Weight& weight = weights_[index];
     bytes += weight.size;
     // Before the first plan, nothing is known to be streamed.
-    streamed += weight.kept || !window_ ? 0 : padded(weight.size);
+    streamed += weight.kept || !window_.resident ? 0 : padded(weight.size);
   }
-  TORCH_CHECK_WITH(OutOfMemoryError, bytes <= budget_, "one operator needs ", wanted.size(),
-                   " weights at once, and they exceed the budget of ", budget_,
+  TORCH_CHECK_WITH(OutOfMemoryError, int64_t(bytes) <= budget_.limit, "one operator needs ", wanted.size(),
+                   " weights at once, and they exceed the budget of ", budget_.limit,
                    " bytes. The smallest budget that works for it is ", bytes, " bytes.");
   for (size_t index : wanted) plan_is_stale_ |= order_.note(index);
   // A need counts only the streamed weights, so it grows whenever a plan turns out to stream more of them.
-  while (plan_is_stale_ || streamed > window_.nbytes()) {
+  while (plan_is_stale_ || streamed > window_.resident.nbytes()) {
     for (size_t index : wanted)
       if (!weights_[index].kept) weights_[index].need = std::max(weights_[index].need, streamed);
     replan();
@@ -199,9 +200,9 @@ void Offloader::bring_in(const std::vector<size_t>& wanted) {
   TORCH_INTERNAL_ASSERT(placed);
 }
 
-void Offloader::read_ahead() {
+void Offloader::prefetch() {
   size_t found = 0;
-  if (prefetch_ == 0 || getpid() != process_) return;
+  if (prefetch_ == 0) return;
   order_.predict([&](size_t index) {
     Weight& weight = weights_[index];
     if (weight.real || weight.kept || weight.in_use) return true;
@@ -214,35 +215,41 @@ void Offloader::read_ahead() {
 // Finds memory for the weight and, unless it is needed now, starts reading it.
 bool Offloader::place(size_t index, bool urgent) {
   Weight& weight = weights_[index];
-  if (weight.bytes) return true;
+  if (weight.buffer.resident) return true;
+  auto forget_a_failed_fetch = c10::make_scope_exit([&] { evict(weight); });
   if (weight.kept) {
-    weight.bytes = lazy::allocate(weight.size, device_);
-  } else {
-    auto gap = find_gap(weight.size);
-    for (; !gap; gap = find_gap(weight.size)) {
-      Weight* oldest = nullptr;
-      for (auto [offset, other] : in_window_) {
-        Weight& candidate = weights_[other];
-        bool movable = !candidate.in_use && (urgent || candidate.last_use < clock_);
-        if (movable && (!oldest || candidate.last_use < oldest->last_use)) oldest = &candidate;
-      }
-      if (!oldest) return false;
-      evict(*oldest);
+    manager_.allocate(budget_, weight.buffer, weight.size);
+    manager_.fetch(budget_, weight.buffer, urgent);
+    return forget_a_failed_fetch.release(), true;
+  }
+  while (!(weight.offset = find_gap(weight.size))) {
+    Weight* oldest = nullptr;
+    for (auto [offset, other] : in_window_) {
+      Weight& candidate = weights_[other];
+      bool movable = !candidate.in_use && (urgent || candidate.last_use < clock_);
+      if (movable && (!oldest || candidate.last_use < oldest->last_use)) oldest = &candidate;
     }
-    in_window_[*gap] = index;
-    weight.bytes = {
-        c10::Storage::use_byte_size_t{}, weight.size, {static_cast<char*>(window_.mutable_data()) + *gap, device_}};
+    if (!oldest) return forget_a_failed_fetch.release(), false;
+    evict(*oldest);
   }
-  order_loads();
-  auto load = [this, value = weight.value, bytes = weight.bytes] { backing_.load(value, bytes); };
-  if (urgent) {
-    weight.arrival = std::async(std::launch::deferred, load);
-  } else {
-    auto task = std::make_shared<std::packaged_task<void()>>(load);
-    weight.arrival = task->get_future();
-    reader_->run([task] { (*task)(); });
+  in_window_[*weight.offset] = index;
+  fetch_into_window(weight, urgent);
+  return forget_a_failed_fetch.release(), true;
+}
+
+void Offloader::fetch_into_window(Weight& weight, bool urgent) {
+  char* place = static_cast<char*>(window_.resident.mutable_data()) + *weight.offset;
+  if (manager_.engine().can_map(*weight.buffer.home.value)) {
+    if (window_is_touched_) discard_unused_pages();
+    return manager_.map(budget_, weight.buffer, urgent);
   }
-  return true;
+  window_is_touched_ = true;
+  // The window is in the deleter, so that it outlives every copy.
+  weight.buffer.resident = {
+      c10::Storage::use_byte_size_t{}, weight.size,
+      c10::InefficientStdFunctionContext::makeDataPtr(place, [window = window_.resident](void*) {}, device_)};
+  manager_.fetch(budget_, weight.buffer, urgent);
+  ++weight.fetches;
 }
 
 // The second weight goes to the far end, so that two that take turns leave the rest in one piece.
@@ -252,44 +259,48 @@ std::optional<size_t> Offloader::find_gap(size_t size) const {
     if (offset - begin >= size) return begin;
     begin = offset + padded(weights_[index].size);
   }
-  if (begin + size > window_.nbytes()) return std::nullopt;
-  return in_window_.size() == 1 ? (window_.nbytes() - size) / kAlignment * kAlignment : begin;
+  if (begin + size > window_.resident.nbytes()) return std::nullopt;
+  return in_window_.size() == 1 ? (window_.resident.nbytes() - size) / kAlignment * kAlignment : begin;
 }
 
-void Offloader::order_loads() const {
-  for (auto stream : users_) backing_.load_after(stream);
-}
-
-void Offloader::await(Weight& weight) {
-  if (!weight.arrival.valid()) return;
-  if (getpid() != process_) {
-    new std::future<void>(std::move(weight.arrival));  // Nobody in this process will ever finish it.
-    weight.arrival = std::async(std::launch::deferred, [&] { backing_.load(weight.value, weight.bytes); });
+// A mapping lies elsewhere, and takes the room of its part of the window. So only the parts that hold copies keep
+// their pages.
+void Offloader::discard_unused_pages() {
+  budget_.last_write_back.wait_for_host();
+  auto* window = static_cast<char*>(window_.resident.mutable_data());
+  size_t begin = 0;
+  window_is_touched_ = false;
+  for (auto [offset, index] : in_window_) {
+    if (weights_[index].buffer.resident && weights_[index].buffer.resident.data() == window + offset) {
+      lazy::discard_pages(window + begin, offset - begin);
+      begin = offset + weights_[index].size;
+      window_is_touched_ = true;
+    }
   }
-  try {
-    without_gil([&] { weight.arrival.get(); });
-  } catch (...) {
-    evict(weight);
-    throw;
-  }
+  lazy::discard_pages(window + begin, window_.resident.nbytes() - begin);
 }
 
 void Offloader::evict(Weight& weight) {
-  if (!weight.bytes) return;
-  auto& arrival = weight.arrival;
-  if (arrival.valid() && getpid() == process_ &&
-      arrival.wait_for(std::chrono::seconds(0)) == std::future_status::timeout)
-    without_gil([&] { arrival.wait(); });
-  arrival = {};
-  if (weight.written && !weight.storage.expired()) {
-    order_loads();
-    weight.value = backing_.save(weight.bytes, weight.slot);
+  auto& buffer = weight.buffer;
+  if (weight.storage.expired()) {
+    buffer.written = false;
+  } else if (may_cache_ && weight.offset && weight.last_fetch_used && weight.fetches >= kFetchesBeforeCaching &&
+             !buffer.written) {
+    cache(weight);
   }
-  if (weight.kept)
-    for (auto stream : users_) stream.synchronize();
-  std::erase_if(in_window_, [&](auto entry) { return &weights_[entry.second] == &weight; });
-  weight.written = false;
-  weight.bytes = {};
+  manager_.evict(budget_, buffer);
+  if (weight.offset) in_window_.erase(*weight.offset);
+  weight.offset.reset();
+  weight.last_fetch_used = false;
+}
+
+// A checkpoint cannot be mapped itself: its weights lie at any alignment, which changes bits, and it may be cut short.
+void Offloader::cache(Weight& weight) try {
+  auto& engine = manager_.engine();
+  if (!engine.can_map(*weight.buffer.home.value) && engine.could_map(weight.size))
+    manager_.write_back(budget_, weight.buffer);
+} catch (const std::system_error&) {
+  may_cache_ = false;  // No room on the disk. The weight still has its old home.
 }
 
 }  // namespace memkit::weights

@@ -74,6 +74,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int) {
   return cudaSuccess;
 }
 
+// `c10::cuda::get_fabric_access`, which would ask the management library.
+bool _ZN3c104cuda17get_fabric_accessEa(signed char) { return false; }
+
 int cuInit(unsigned) { return 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetAttribute(int* value, int, int) { return *value = 0, 0; }

@@ -1,4 +1,4 @@
-#include "torch/lazy/births.h"
+#include "torch/lazy/factories.h"
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
@@ -15,7 +15,7 @@ namespace memkit::lazy {
 namespace {
 
 // The device of the new tensor, if that can be lazy.
-std::optional<c10::Device> birthplace(const Call& call) {
+std::optional<c10::Device> lazy_device(const Call& call) {
   if (call.argument("layout").toOptional<c10::Layout>().value_or(c10::kStrided) != c10::kStrided ||
       call.argument("pin_memory").toOptional<bool>().value_or(false) ||
       c10::isQIntType(call.argument("dtype").toOptional<c10::ScalarType>().value_or(c10::kFloat)))
@@ -93,7 +93,7 @@ Geometry counted_geometry(const Call& call) {
 }  // namespace
 
 bool defer_empty(const Call& call) {
-  auto device = birthplace(call);
+  auto device = lazy_device(call);
   if (!device) return false;
   auto meta = empty_from(call, c10::GetAllocator(c10::kMeta), c10::DispatchKey::Meta);
   auto value = std::make_shared<Value>(meta.storage().nbytes(), *device);
@@ -102,23 +102,14 @@ bool defer_empty(const Call& call) {
   return true;
 }
 
-bool allocate_empty(const Call& call) {
-  if (birthplace(call) != c10::Device(c10::kCPU)) return false;
-  answer_empty(call, empty_from(call, current_modes.host_allocator, c10::DispatchKey::CPU));
+bool answer_empty_on_host(const Call& call, c10::Allocator* allocator) {
+  if (lazy_device(call) != c10::Device(c10::kCPU)) return false;
+  answer_empty(call, empty_from(call, allocator, c10::DispatchKey::CPU));
   return true;
 }
 
-void move_to_role_allocator(const c10::IValue& result) {
-  if (!result.isTensor() || !is_ordinary(result.toTensor().key_set()) || LazyStorage::of(result.toTensor())) return;
-  const auto& storage = result.toTensor().storage();
-  // Memory with no allocator is NumPy's, and the tensor must go on sharing it.
-  if (storage.allocator() != c10::GetAllocator(c10::kCPU) || storage.use_count() > 1) return;
-  storage.set_data_ptr_noswap(current_modes.host_allocator->clone(storage.data(), storage.nbytes()));
-  storage.unsafeGetStorageImpl()->set_allocator(current_modes.host_allocator);
-}
-
 bool defer_sequence(const Call& call) {
-  auto device = birthplace(call);
+  auto device = lazy_device(call);
   if (!device) return false;
   std::optional<Geometry> geometry;
   bool valid = succeeds([&] {

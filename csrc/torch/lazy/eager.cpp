@@ -1,4 +1,4 @@
-#include "torch/lazy/loans.h"
+#include "torch/lazy/eager.h"
 
 #include <c10/util/ScopeExit.h>
 
@@ -15,23 +15,23 @@ bool reads_only_its_elements(Kind kind) {
          kind == Kind::kRunTwice;
 }
 
-class Loan {
+class TemporaryBytes {
  public:
-  Loan(const at::Tensor& tensor, Range range, bool may_be_written)
+  TemporaryBytes(const at::Tensor& tensor, Range range, bool may_be_written)
       : hold_(tensor.unsafeGetTensorImpl()->unsafe_storage()), storage_(*LazyStorage::of(tensor)), range_(range) {
     // With a second reference to the value, evaluation knows that the recipe lives on.
     ValuePtr kept = storage_.value();
-    storage_.lend(range);
+    storage_.attach(range);
     owners_ = hold_.use_count();
     if (may_be_written) digest_ = digest();
   }
-  Loan(const Loan&) = delete;
-  ~Loan() {
-    if (!kept_) storage_.return_loan();
+  TemporaryBytes(const TemporaryBytes&) = delete;
+  ~TemporaryBytes() {
+    if (!kept_) storage_.drop_bytes();
   }
 
   void keep() {
-    storage_.keep_loan();
+    storage_.keep_bytes();
     kept_ = true;
   }
 
@@ -39,8 +39,8 @@ class Loan {
   void keep_if_needed() {
     if (hold_.use_count() <= owners_ && (!digest_ || *digest_ == digest())) return;
     if (range_.size() < storage_.nbytes()) {
-      storage_.return_loan();
-      storage_.lend({0, storage_.nbytes()});
+      storage_.drop_bytes();
+      storage_.attach({0, storage_.nbytes()});
     }
     keep();
   }
@@ -62,15 +62,16 @@ struct Need {
   bool written = false;
 };
 
-bool should_lend(const Call& call, const LazyStorage& storage, const Need& need, bool inside_block) {
-  if (need.written || call.kind == Kind::kReal || !storage.device().is_cpu() || storage.lent_too_often()) return false;
+bool should_stay_lazy(const Call& call, const LazyStorage& storage, const Need& need, bool inside_block) {
+  if (need.written || call.kind == Kind::kReal || !storage.device().is_cpu() || storage.recomputed_too_often())
+    return false;
   return inside_block || (storage.nbytes() >= kSmallestSlicedStorage && need.range.size() <= storage.nbytes() / 2);
 }
 
 }  // namespace
 
 void run_for_real(const Call& call, bool inside_block) {
-  // Offloaded weights are lent already, and the thread that reads the next ones holds the lock meanwhile.
+  // Offloaded weights have their bytes already, and the thread that reads the next ones holds the lock meanwhile.
   if (std::ranges::none_of(call.operands, &Operand::has_recipe)) return call.run();
   std::optional<RecipeLock> lock(std::in_place);
   const bool trusted = reads_only_its_elements(call.kind);
@@ -86,18 +87,18 @@ void run_for_real(const Call& call, bool inside_block) {
     need.written |= operand.written;
   }
 
-  std::list<Loan> loans;
+  std::list<TemporaryBytes> temporaries;
   for (auto& [storage, need] : needs) {
-    if (should_lend(call, *storage, need, inside_block)) {
-      loans.emplace_back(need.operand->tensor, need.range, !trusted);
+    if (should_stay_lazy(call, *storage, need, inside_block)) {
+      temporaries.emplace_back(need.operand->tensor, need.range, !trusted);
     } else {
       storage->materialize();
     }
   }
   // The recipe goes only once the overwrite has succeeded, so a failed one leaves the old value.
-  std::optional<Loan> blank;
+  std::optional<TemporaryBytes> blank;
   if (overwritten) blank.emplace(overwritten->tensor, Range{}, false);
-  if (loans.empty() && !blank) lock.reset();
+  if (temporaries.empty() && !blank) lock.reset();
 
   // With the key, what the operator calls in turn would be boxed, and a few kernels compare their arguments' addresses.
   for (const auto& operand : call.operands)
@@ -107,7 +108,7 @@ void run_for_real(const Call& call, bool inside_block) {
   });
   call.run();
   if (blank) blank->keep();
-  for (; !loans.empty(); loans.pop_front()) loans.front().keep_if_needed();
+  for (; !temporaries.empty(); temporaries.pop_front()) temporaries.front().keep_if_needed();
 }
 
 }  // namespace memkit::lazy

@@ -3,15 +3,13 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 
-namespace memkit::data::forks {
+namespace memkit::data::children {
 
-// Guards all of this, and is held across every fork.
-std::mutex& mutex();
+// All under `locks::children`.
 
-// The number of forks so far.
-uint64_t count();
+void before_fork();
+void after_fork(bool in_child);
 
 // Children are watched only while something is visible to them.
 void add_visible(int64_t blocks);
@@ -22,4 +20,4 @@ bool any_alive(uint64_t after, uint64_t until);
 // Forgets the children that are gone, or all of them.
 void prune(bool all);
 
-}  // namespace memkit::data::forks
+}  // namespace memkit::data::children

@@ -18,7 +18,8 @@ import torch
 from torch_memkit import _nested
 from torch_memkit._compat import autograd
 from torch_memkit._lifetimes import Lifetimes, Step
-from torch_memkit.checkpoint._nodes import Graded, Walk
+from torch_memkit._native import _C
+from torch_memkit.checkpoint._nodes import BackwardNode, Walk
 from torch_memkit.checkpoint._recording import Recording
 
 # Times the size of the tensors involved. `(output**2).mean()` takes four.
@@ -28,12 +29,12 @@ _GUESS = 4
 class Backward(NamedTuple):
     """For the loss, then for each node in the order in which they run. Bytes leave out the saved tensors."""
 
-    steps: list[tuple[int, list[int]]]  # Without the loss: sequence numbers and tickets.
+    steps: list[tuple[int, list[int]]]  # Without the loss: sequence numbers and slots.
     waiting: list[int]
     running: list[int]
     guesses: list[int]
     leaves: list[list[tuple[int, int]]]  # The gradients that it completes: a parameter's index or -1, and bytes.
-    rehearsed: int  # The most bytes that calling any one of them took.
+    measuring_peak: int  # The most bytes that calling any one of them took.
 
 
 class _Layout(NamedTuple):
@@ -66,12 +67,12 @@ class _Result(NamedTuple):
     guess: int = 0
 
 
-def rehearse(
+def measure_backward(
     recording: Recording, outputs: Sequence[torch.Tensor], parameters: Mapping[int, int], device: torch.device
 ) -> Backward:
     """`parameters` has the index of each parameter by its id."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False), autograd.without_dispatch_modes():
-        return _Rehearsal(recording, Walk(recording, outputs), device).run(parameters)
+        return _Measurement(recording, Walk(recording, outputs), device).run(parameters)
 
 
 def searches_for_algorithms(device: torch.device) -> bool:
@@ -79,7 +80,7 @@ def searches_for_algorithms(device: torch.device) -> bool:
     return device.type == "cuda" and torch.backends.cudnn.enabled and torch.backends.cudnn.benchmark
 
 
-class _Rehearsal:
+class _Measurement:
     def __init__(self, recording: Recording, walk: Walk, device: torch.device) -> None:
         self._recording, self._walk, self._device = recording, walk, device
         self._sizes: list[int] = []
@@ -95,33 +96,33 @@ class _Rehearsal:
         leaves: list[list[tuple[int, int]]] = [[]]
         self._steps += [Step(()), Step(tuple(seed.storage for seed in seeds))]
         self._deliver(self._walk.seeds, seeds)
-        for graded in self._walk.order:
+        for step in self._walk.order:
             starts.append(len(self._steps))
-            self._steps.append(Step(tuple(g.storage for g in self._slots[graded.node].values())))
-            guesses.append(self._call(graded) if graded.node is not None else _GUESS * graded.saved_bytes)
-            leaves.append([(parameters.get(id(leaf.variable), -1), self._accumulate(leaf)) for leaf in graded.leaves])
+            self._steps.append(Step(tuple(g.storage for g in self._slots[step.node].values())))
+            guesses.append(self._call(step) if step.node is not None else _GUESS * step.saved_bytes)
+            leaves.append([(parameters.get(id(leaf.variable), -1), self._accumulate(leaf)) for leaf in step.leaves])
         upstream = {gradient.storage for slots in self._slots.values() for gradient in slots.values()}
         profile = Lifetimes(self._sizes, self._steps, upstream).profile()
         running = [max(profile[start:end]) for start, end in itertools.pairwise([*starts, len(profile)])]
-        steps = [(graded.number, graded.tickets) for graded in self._walk.order]
+        steps = [(step.number, step.slots) for step in self._walk.order]
         return Backward(steps, [profile[start] for start in starts], running, guesses, leaves, self._most)
 
     def _new(self, layout: _Layout) -> _Gradient:
         self._sizes.append(layout.nbytes)
         return _Gradient(len(self._sizes) - 1, layout)
 
-    def _call(self, graded: Graded) -> int:
-        slots = self._slots.pop(graded.node)
+    def _call(self, step: BackwardNode) -> int:
+        slots = self._slots.pop(step.node)
         self._owners.subtract(gradient.storage for gradient in slots.values())
         storages = list(dict.fromkeys(gradient.storage for gradient in slots.values()))
         inputs = tuple(
             _Gradient(storages.index(slots[index].storage), slots[index].layout) if index in slots else None
-            for index in range(autograd.gradient_count(graded.node))
+            for index in range(autograd.gradient_count(step.node))
         )
-        wanted = tuple(None if node is None else autograd.gradient_shape(node, index) for node, index in graded.edges)
-        key = (graded.kind, inputs, wanted)
-        if graded.kind is None or key not in self._known:
-            self._known[key] = self._measure(graded, inputs, wanted) or self._guess(graded, inputs, wanted)
+        wanted = tuple(None if node is None else autograd.gradient_shape(node, index) for node, index in step.edges)
+        key = (step.kind, inputs, wanted)
+        if step.kind is None or key not in self._known:
+            self._known[key] = self._measure(step, inputs, wanted) or self._guess(step, inputs, wanted)
         result = self._known[key]
         number = dict(enumerate(storages))
         outputs: list[_Gradient | None] = []
@@ -130,7 +131,7 @@ class _Rehearsal:
                 number[output.storage] = self._new(output.layout).storage
             outputs.append(output and _Gradient(number[output.storage], output.layout))
         self._steps.append(Step(tuple(number.values()), result.workspace))
-        self._deliver(graded.edges, outputs)
+        self._deliver(step.edges, outputs)
         return result.guess
 
     def _deliver(self, edges: Sequence[tuple[Any, int]], gradients: Sequence[_Gradient | None]) -> None:
@@ -161,22 +162,22 @@ class _Rehearsal:
         self._owners.subtract([gradient.storage])
         self._steps.append(Step((gradient.storage,), nbytes * copied))
         # The owner of a weight that it has freed, such as FSDP, frees the gradient too.
-        return 0 if _nested.is_plain(weight) and weight.untyped_storage().nbytes() == 0 else nbytes
+        return 0 if _nested.is_plain(weight) and _C.storage_bytes(weight) == 0 else nbytes
 
-    def _guess(self, graded: Graded, inputs: Sequence[_Gradient | None], wanted: Sequence[Any]) -> _Result:
+    def _guess(self, step: BackwardNode, inputs: Sequence[_Gradient | None], wanted: Sequence[Any]) -> _Result:
         outputs = [
             shape and _Gradient(len(inputs) + index, _Layout.dense(*shape)) for index, shape in enumerate(wanted)
         ]
         sizes = [sum(gradient.layout.nbytes for gradient in side if gradient) for side in (inputs, outputs)]
-        return _Result(outputs, 0, _GUESS * max(*sizes, graded.saved_bytes) + graded.hidden_bytes)
+        return _Result(outputs, 0, _GUESS * max(*sizes, step.saved_bytes) + step.hidden_bytes)
 
-    def _measure(self, graded: Graded, inputs: Sequence[_Gradient | None], wanted: Sequence[Any]) -> _Result | None:
-        if graded.kind is None:
+    def _measure(self, step: BackwardNode, inputs: Sequence[_Gradient | None], wanted: Sequence[Any]) -> _Result | None:
+        if step.kind is None:
             return None
         native, sizes = self._recording.native, {g.storage: g.layout.nbytes for g in inputs if g}
         if self._device.type != "cpu":
-            rough = self._guess(graded, inputs, wanted)
-            native.make_room(rough.guess + graded.saved_bytes + sum(sizes.values()))
+            rough = self._guess(step, inputs, wanted)
+            native.make_room(rough.guess + step.saved_bytes + sum(sizes.values()))
         zeros = functools.partial(torch.zeros, dtype=torch.uint8, device=self._device)
         blanks = [zeros(nbytes) for nbytes in sizes.values()]
         storages = [blank.untyped_storage() for blank in blanks]
@@ -188,14 +189,14 @@ class _Rehearsal:
             for g in inputs
         ]
         with contextlib.ExitStack() as stack:
-            stack.callback(native.rehearse, [], None)
-            stand_ins = native.rehearse(graded.tickets, max(blanks, key=len, default=None))
+            stack.callback(native.stand_in_for, [], None)
+            stand_ins = native.stand_in_for(step.slots, max(blanks, key=len, default=None))
             try:
-                if "Convolution" in graded.node.name() and searches_for_algorithms(self._device):
-                    graded.node(*tensors)
+                if "Convolution" in step.node.name() and searches_for_algorithms(self._device):
+                    step.node(*tensors)
                 native.take_peak()
                 before = native.current()
-                results = graded.node(*tensors)
+                results = step.node(*tensors)
             except RuntimeError:  # Zeros are not valid for every derivative.
                 return None
             results = [_as_wanted(r, shape) for r, shape in zip(_listed(results), wanted, strict=True)]

@@ -1,0 +1,67 @@
+// Every lock that the whole process shares, in the order in which they are taken.
+//
+// A thread that holds one may take only those below it. The GIL is outside the order: nobody waits for a reentrant
+// lock while holding the GIL, so their holders may need it, as they do whenever they drop a tensor's last reference.
+// Between `page_locks` and `host_blocks` come the locks of single objects: the capture gate, the pinned pool, a scratch
+// file, and torch's own allocators. All are leaked, since tensors die after static destructors have run.
+#pragma once
+
+#include <Python.h>
+
+#include <mutex>
+
+namespace memkit {
+
+// Lets other threads have the GIL meanwhile, if this one holds it.
+template <class Work>
+void without_gil(Work work) {
+  struct Released {
+    PyThreadState* state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    ~Released() noexcept(false) {
+      if (state) PyEval_RestoreThread(state);
+    }
+  } released;
+  work();
+}
+
+// For code that torch calls from anywhere.
+class ReentrantLock {
+ public:
+  void lock() {
+    if (!mutex_->try_lock()) without_gil([this] { mutex_->lock(); });
+  }
+  void unlock() { mutex_->unlock(); }
+  // In a forked child, where the thread that held it is not.
+  void abandon() { mutex_ = new std::recursive_mutex; }
+
+ private:
+  std::recursive_mutex* mutex_ = new std::recursive_mutex;
+};
+
+namespace locks {
+
+// Every budget, tape and offloaded weight. It is held through each operator on such a weight.
+inline ReentrantLock& residency = *new ReentrantLock;
+// All recipes, and every change of a lazy storage's state. Take it through `lazy::RecipeLock`.
+inline ReentrantLock& recipes = *new ReentrantLock;
+// Dropped device memory that waits for other streams.
+inline ReentrantLock& pending = *new ReentrantLock;
+// The cached list of the device allocator's segments.
+inline ReentrantLock& segments = *new ReentrantLock;
+// Memory that `pin_` has locked where it lies.
+inline ReentrantLock& page_locks = *new ReentrantLock;
+// The CPU allocator's live blocks.
+inline ReentrantLock& host_blocks = *new ReentrantLock;
+
+inline ReentrantLock* const kReentrant[] = {&residency, &recipes, &pending, &segments, &page_locks, &host_blocks};
+
+// The holders of the last two wait for nothing else, and their waiters keep the GIL: giving that up under an
+// allocator's lock would deadlock.
+
+// The forked children that can see a DataLoader's batches.
+inline std::mutex& children = *new std::mutex;
+// All that meters and `track` keep about devices. Allocators take it under their own locks.
+inline std::mutex& watchers = *new std::mutex;
+
+}  // namespace locks
+}  // namespace memkit

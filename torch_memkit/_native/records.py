@@ -1,0 +1,168 @@
+"""The data that crosses between Python and C++. Each side finds a field by its name, never by its place.
+
+The C++ struct that a record describes, which its docstring names, says more about the fields.
+"""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+
+class RecordedOp(NamedTuple):
+    """`checkpoint::Op`."""
+
+    name: str
+    reads: list[int]  # For each operand, the value in it.
+    leaves: list[int]  # And the one left in its place, or -1.
+    results: list[int]
+    random: bool
+    foreign_hooks: bool
+    opaque: bool
+    after_emptying: bool
+    node: int
+    structure: int
+    shapes: int
+    elements_read: int
+    elements_made: int
+    workspace: int
+    unexplained: int
+
+
+class RecordedCall(NamedTuple):
+    """An operator's positional arguments and its results, with meta tensors."""
+
+    arguments: list[object]
+    results: list[torch.Tensor]
+
+
+class RecordedValue(NamedTuple):
+    """`checkpoint::Value`."""
+
+    buffer: int
+    producer: int
+    source: bool
+    used_in_forward: bool
+
+
+class RecordedBuffer(NamedTuple):
+    """`checkpoint::Buffer`."""
+
+    nbytes: int
+    born: int
+    released: int
+    value: int
+    emptied: bool
+    differentiable: bool
+
+
+class RecordedSlot(NamedTuple):
+    """`checkpoint::SavedSlot`."""
+
+    buffer: int
+    node: int
+    alive: bool
+
+
+class Reading(NamedTuple):
+    """`checkpoint::Reading`."""
+
+    stop: int
+    peak_before: int
+    own_peak: int
+
+
+class ForwardAction(enum.IntFlag):
+    """`checkpoint::ForwardPlan::Action`."""
+
+    DROP = 0
+    KEEP = 1
+    OFFLOAD = 2
+
+
+class Verb(enum.IntEnum):
+    """`checkpoint::Schedule::Verb`."""
+
+    RUN = 0
+    OFFLOAD = 1
+    FETCH = 2
+
+
+class Action(NamedTuple):
+    """`checkpoint::Schedule::Action`."""
+
+    verb: Verb
+    subject: int
+    drops: Sequence[int]
+
+
+class Stop(NamedTuple):
+    """`checkpoint::Schedule::Stop`."""
+
+    actions: Sequence[Action]
+    slots: Sequence[int]
+    drops: Sequence[int]
+
+
+class ChainForward(NamedTuple):
+    """`chain::Forward`."""
+
+    cost: float
+    first_need: int
+    later_need: int
+
+
+class ChainWay(NamedTuple):
+    """`chain::Way`."""
+
+    forward: ChainForward
+    saved: int
+    backward_cost: float
+    backward_need: int
+    needs_forward: bool
+
+
+class ChainStage(NamedTuple):
+    """`chain::Stage`."""
+
+    forward: ChainForward
+    output: int
+    gradients: int
+    ways: Sequence[ChainWay]
+
+
+class ChainAction(NamedTuple):
+    """`chain::Action`."""
+
+    act: int
+    stage: int
+    way: int
+
+
+class Segment(NamedTuple):
+    """`streams::Segment`."""
+
+    address: int
+    size: int
+    stream: torch.Stream
+
+
+class LedgerSample(NamedTuple):
+    """`meter::Sample`."""
+
+    seconds: float
+    level: int
+    owner: int
+    phase: int
+    by_kind: Sequence[int]
+
+
+class Statement(NamedTuple):
+    """`meter::Statement`."""
+
+    peak: LedgerSample
+    born: Mapping[int, Sequence[int]]
+    older: Mapping[int, Sequence[int]]
+    lazy_bytes: int
+    samples: Sequence[LedgerSample]
