@@ -80,17 +80,23 @@ def test_offloaded_activations_never_make_the_host_wait_and_are_fetched_ahead():
 
 @emulator_only
 def test_the_forward_pass_goes_on_while_a_write_back_waits():
-    model, x, first = train(max(train()[2]) // 3, offload=True)[0], batch(1024).cuda(), []
+    model, x = train(max(train()[2]) // 3, offload=True)[0], batch(1024).cuda()
+    with memkit.stream_role("d2h") as d2h:
+        pass
+    before, layers_since = count("downloaded_bytes"), []
     with contextlib.ExitStack() as stall:
-        with memkit.stream_role("d2h") as d2h:
-            stall.enter_context(held(d2h))
-        before = count("downloaded_bytes")
-        # A kernel that waited for the download would hang.
-        model[1].down.register_forward_hook(
-            lambda *_: (first.append(count("downloaded_bytes") - before), stall.close())[1]
-        )
+
+        def after_layer(*_):
+            if count("downloaded_bytes") > before:  # A kernel that waited for that download would hang.
+                layers_since.append(None)
+            if len(layers_since) == 2:
+                stall.close()
+
+        for layer in model.modules():
+            layer.register_forward_hook(after_layer)
+        stall.enter_context(held(d2h))
         model(x).sum().backward()
-    assert first[0] > 0
+    assert len(layers_since) > 2
 
 
 def recomputed(layer, shape=(8, 16, 32, 32)):

@@ -37,7 +37,7 @@ CHANGES = {
         "taken = torch.library.Library('aten', 'IMPL'); taken.impl('sin', print, 'Negative')",
         ["auto_checkpoint"],
     ),
-    "an error's text": ("torch._subclasses.FakeTensor.numpy = lambda self: [][0]", ["schedule"]),
+    "an error's text": ("torch._subclasses.FakeTensor.tolist = lambda self: [][0]", ["schedule"]),
 }
 
 

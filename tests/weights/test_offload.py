@@ -154,7 +154,7 @@ def wide():
 def test_large_weights_that_are_read_again_and_again_are_mapped_and_lose_no_write(tmp_path):
     model, resident = saved_and_bound(wide, tmp_path)
     memkit.offload_weights(model, 4 * MiB)
-    inputs = torch.randn(1, 600)
+    inputs = torch.randn(2, 600)
     for _ in range(5):
         before = bytes_read()
         assert_same(model(inputs), resident(inputs))

@@ -76,7 +76,10 @@ def limits_of_fakes_can_be_told() -> None:
 
     with graphs.new_fake_mode():
         fake = torch.empty(2)
-        limits = [graphs.is_limit_of_fakes(_error_of(work)) for work in (fake.numpy, lambda: bool(fake.sum()))]
+        limits = [
+            graphs.is_limit_of_fakes(_error_of(work))
+            for work in (lambda: bool(fake.sum()), lambda: fake.nonzero().tolist())
+        ]
     mistake = graphs.is_limit_of_fakes(_error_of(lambda: torch.empty(2) + torch.empty(3)))
     _require(all(limits) and not mistake, "an error's text tells a limit of fake tensors from a mistake")
 

@@ -20,8 +20,10 @@ void bind_weights(py::module_& module) {
   module.def("can_be_lazy", [](const at::Tensor& tensor) { return lazy::can_be_lazy(tensor); });
   module.def("guarded_twin", &lazy::guarded_twin);
   // These leave a lazy storage lazy.
-  module.def("has_other_owners",
-             [](const at::Tensor& tensor) { return compat::has_other_owners(lazy::storage_of(tensor)); });
+  module.def("has_other_owners", [](const at::Tensor& tensor) {
+    const auto& storage = lazy::storage_of(tensor);
+    return storage && compat::has_other_owners(storage);
+  });
   module.def("storage_id", [](const at::Tensor& tensor) {
     return reinterpret_cast<uintptr_t>(lazy::storage_of(tensor).unsafeGetStorageImpl());
   });

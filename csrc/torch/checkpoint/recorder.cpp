@@ -81,8 +81,7 @@ void Recorder::preserve(int index) {
 void Recorder::note_generator(Call& call, const ops::Facts& facts) {
   call.capture_generator(facts.generator);
   if (!is_example_) return;
-  // Setting a CUDA generator's state makes cuDNN's RNNs seed their dropout again, so that is done only if they just
-  // did.
+  // Setting a CUDA generator's state makes cuDNN's RNNs seed their dropout again, so only if they just did.
   undo_.push_back([this, now = call.random->generator, before = call.random->before]() mutable {
     const bool offset_is_all = now.device().is_cuda() && now.current_seed() == before.current_seed();
     offset_is_all && !seeded_rnn_dropout_ ? now.set_offset(before.get_offset()) : now.set_state(before.get_state());

@@ -1,8 +1,7 @@
 // The record of one forward pass: its operators, and the contents of every storage that they touched.
 //
-// Autograd saves a slot's number in place of each tensor. The tape can therefore drop any value at any time, and make
-// it again by running operators, never Python. It decides nothing: what to keep, and when to recompute, are given to
-// it.
+// Autograd saves a slot in place of each tensor. The tape can therefore drop any value at any time, and make it again
+// by running operators, never Python. It decides nothing: what to keep, and when to recompute, are given to it.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -20,7 +20,7 @@ void free_in_worker(void* block) { worker_pool->free(block); }
 // Tensors of a batch whose bytes overlap, and which must still do so on arrival.
 struct Group {
   const c10::Storage* storage;
-  Range range;
+  Range range{};
   size_t members = 0;
 };
 

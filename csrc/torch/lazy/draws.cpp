@@ -151,8 +151,8 @@ std::optional<DrawRule> draw_rule(const Step& step) {
 
 std::optional<at::Generator> cpu_generator(const c10::IValue& argument) {
   auto generator = argument.isNone() ? at::detail::getDefaultCPUGenerator() : argument.toGenerator();
-  if (!generator.defined() || typeid(*generator.unsafeGetGeneratorImpl()) != typeid(at::CPUGeneratorImpl))
-    return std::nullopt;
+  const auto* impl = generator.unsafeGetGeneratorImpl();
+  if (!impl || typeid(*impl) != typeid(at::CPUGeneratorImpl)) return std::nullopt;
   return generator;
 }
 

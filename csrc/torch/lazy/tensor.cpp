@@ -177,7 +177,8 @@ at::Tensor guarded_twin(const at::Tensor& plain) {
 }
 
 bool can_be_lazy(const at::TensorBase& tensor) {
-  return &typeid(*tensor.unsafeGetTensorImpl()) == &typeid(LazyTensorImpl);
+  const auto* impl = tensor.unsafeGetTensorImpl();
+  return &typeid(*impl) == &typeid(LazyTensorImpl);
 }
 
 at::Tensor adopt(at::Tensor view) {

@@ -21,7 +21,7 @@ struct Place {
 
 struct Call {
   Place place;
-  std::shared_ptr<const std::atomic<bool>> returned;  // Null unless it is a module's forward or an optimizer's step.
+  std::shared_ptr<const std::atomic<bool>> returned{};  // Null unless it is a module's forward or an optimizer's step.
 };
 
 // This thread's innermost call. Needs `locks::watchers`.

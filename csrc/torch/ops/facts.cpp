@@ -123,6 +123,9 @@ bool Facts::searches_for_algorithm(c10::Device device) const {
 const Facts& facts_of(const c10::OperatorHandle& op) {
   // By name, because a library that is unloaded gives its handles' addresses back.
   thread_local std::unordered_map<c10::OperatorName, Facts> known;
+  // Another library's operator may be defined again, with another schema.
+  if (!op.operator_name().name.starts_with("aten::"))
+    return known.insert_or_assign(op.operator_name(), Facts(op)).first->second;
   return known.try_emplace(op.operator_name(), op).first->second;
 }
 
