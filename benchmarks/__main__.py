@@ -20,11 +20,12 @@ NAMES = [
     "transfer",
     "gpu_training",
     "checkpoint",
+    "together",
     "schedule",
     "replay",
     "tracking",
 ]
-NEED_CUDA = {"pinned", "loader"}
+NEED_CUDA = {"pinned", "loader", "together"}
 # The emulator's race check would add to the CPU time that these measure.
 UNCHECKED = {**os.environ, "CUDA_EMULATOR_UNCHECKED": "1"}
 

@@ -5,7 +5,7 @@ import pytest
 from benchmarks import __main__ as bench
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = {
     f"{page.stem}-{index}": code
     for page in PAGES

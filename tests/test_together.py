@@ -26,6 +26,7 @@ def test_the_contexts_nest_in_any_order_and_clean_up_after_an_exception(order):
 
 
 @pytest.mark.slow
+@pytest.mark.real_memory
 def test_five_hundred_steps_leak_nothing():
     with memkit.lazy_alloc():
         model = blocks(count=3)

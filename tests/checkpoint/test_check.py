@@ -8,7 +8,7 @@ from torch import nn
 import torch_memkit as memkit
 from tests.checkpoint.support import BATCH, blocks, fresh
 from tests.support import MiB
-from torch_memkit.checkpoint._check import check, peak
+from torch_memkit.planning._check import check, peak
 
 
 def planned(budget):

@@ -58,6 +58,7 @@ def test_a_slice_of_a_tensor_larger_than_memory_can_be_read():
     assert_same(table[:2].clone(), torch.randn(2, 2**18))
 
 
+@pytest.mark.real_memory
 def test_a_cast_never_holds_its_source_whole():
     run_python("""
         from benchmarks.measure import PeakMemory

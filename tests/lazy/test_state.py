@@ -145,6 +145,7 @@ def test_reading_after_every_step_does_not_replay_the_history():
     assert_same(lazy, eager)
 
 
+@pytest.mark.real_memory
 def test_recipes_are_released_once_used():
     run_python("""
         from benchmarks.measure import resident_bytes

@@ -122,6 +122,7 @@ def test_a_module_that_raised_does_not_own_what_follows():
     assert table(record)["(no module)"] == {"Temporaries": "64.0 MiB"}
 
 
+@pytest.mark.real_memory
 def test_a_long_run_takes_no_more_memory_and_keeps_its_peak():
     layer, x = nn.Linear(4, 4), torch.ones(4)
 

@@ -16,8 +16,8 @@ from torch_memkit import _nested
 from torch_memkit._native import _C
 from torch_memkit._sizes import format_size
 from torch_memkit._warn import warn
-from torch_memkit.checkpoint._backward_memory import searches_for_algorithms
 from torch_memkit.checkpoint._workload import CompiledPlan, Conditions, Missing, Workload
+from torch_memkit.step._backward_memory import searches_for_algorithms
 from torch_memkit.streams._transfer import start_engine
 
 MOST_WORKLOADS = 256

@@ -10,11 +10,11 @@ import torch
 from torch_memkit._native import _C
 from torch_memkit._native.records import Action, ForwardAction, Reading, Stop, Verb
 from torch_memkit._sizes import format_minimum
-from torch_memkit.checkpoint._backward_memory import Backward, measure_backward
-from torch_memkit.checkpoint._graph import Graph, Problem
-from torch_memkit.checkpoint._planner import Plan, Planner
-from torch_memkit.checkpoint._recording import Recording
-from torch_memkit.checkpoint._schedules import drops
+from torch_memkit.planning._planner import Plan, Planner
+from torch_memkit.planning._schedules import drops
+from torch_memkit.step._backward_memory import Backward, measure_backward
+from torch_memkit.step._graph import Graph, Problem
+from torch_memkit.step._recording import Recording
 
 # For the scalars around a loss.
 _SLACK = 256

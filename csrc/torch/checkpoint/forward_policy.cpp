@@ -52,8 +52,8 @@ void ForwardPolicy::make_room(size_t nbytes) {
   std::lock_guard lock(locks::residency);
   for (bool wanted_too : {false, true}) {
     for (size_t value = 0; value < tape_.values.size(); ++value) {
-      if (!can_drop(value) || (!wanted_too && action(value) != ForwardPlan::kDrop)) continue;
-      if (compat::has_other_owners(tape_.values[value].resident)) continue;
+      if (tape_.values[value].fixed() || (!wanted_too && action(value) != ForwardPlan::kDrop)) continue;
+      if (const auto& bytes = tape_.values[value].resident; !bytes || compat::has_other_owners(bytes)) continue;
       const int64_t before = tape_.meter.current();
       tape_.drop(value);
       tape_.meter.overlook(before - tape_.meter.current());

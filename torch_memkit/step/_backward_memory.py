@@ -19,8 +19,8 @@ from torch_memkit import _nested
 from torch_memkit._compat import autograd
 from torch_memkit._lifetimes import Lifetimes, Step
 from torch_memkit._native import _C
-from torch_memkit.checkpoint._nodes import BackwardNode, Walk
-from torch_memkit.checkpoint._recording import Recording
+from torch_memkit.step._nodes import BackwardNode, Walk
+from torch_memkit.step._recording import Recording
 
 # Times the size of the tensors involved. `(output**2).mean()` takes four.
 _GUESS = 4

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Set
 
-from torch_memkit.checkpoint._graph import Graph, Schedule
+from torch_memkit.step._graph import Graph, Schedule
 
 
 class Writer:

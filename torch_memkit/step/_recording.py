@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch_memkit._lifetimes import Step
 from torch_memkit._native import _C
 from torch_memkit._native.records import RecordedOp
-from torch_memkit.checkpoint import _costs
-from torch_memkit.checkpoint._graph import Buffer, Graph, Node, Op
+from torch_memkit.step import _costs
+from torch_memkit.step._graph import Buffer, Graph, Node, Op
 
 # Swapping a generator's state takes two small tensors.
 _GENERATOR_STATE = 2 * 5056

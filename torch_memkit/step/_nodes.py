@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_memkit._compat import autograd
-from torch_memkit.checkpoint._recording import Recording
+from torch_memkit.step._recording import Recording
 
 _can_save: Callable[[type], bool] = functools.lru_cache(1024)(autograd.can_save)
 

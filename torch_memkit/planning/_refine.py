@@ -4,8 +4,8 @@ import collections
 from collections.abc import Set
 from typing import NamedTuple
 
-from torch_memkit.checkpoint._graph import Problem, Schedule
-from torch_memkit.checkpoint._schedules import trim
+from torch_memkit.planning._schedules import trim
+from torch_memkit.step._graph import Problem, Schedule
 
 
 class _Saving(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 
 from torch_memkit._compat import autograd
 from torch_memkit._native.records import RecordedCall
-from torch_memkit.checkpoint._graph import Op
+from torch_memkit.step._graph import Op
 
 # Small, so that memory traffic chooses among cheap operators and does not buy them with matrix products.
 _COST_PER_BYTE = 0.5

@@ -5,7 +5,7 @@ import itertools
 import statistics
 from typing import NamedTuple
 
-from torch_memkit.checkpoint._graph import Graph
+from torch_memkit.step._graph import Graph
 
 # The solver's time grows with the cube of this, and its rounding error with the number itself.
 MOST_STAGES = 64

@@ -4,7 +4,7 @@ import bisect
 import collections
 from collections.abc import Iterator, Set
 
-from torch_memkit.checkpoint._graph import Graph, Problem, Schedule
+from torch_memkit.step._graph import Graph, Problem, Schedule
 
 
 def check(problem: Problem, schedule: Schedule, kept: Set[int], budget: int | None, *, forward: bool = True) -> None:

@@ -1,6 +1,6 @@
 """Starting each fetch of an offloaded value early, where the budget has room for it."""
 
-from torch_memkit.checkpoint._graph import Problem, Schedule
+from torch_memkit.step._graph import Problem, Schedule
 
 # Nodes that ask for a tensor. So many can run while a copy is on its way.
 _FURTHEST = 4

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from torch_memkit._lifetimes import Lifetimes, Step
 from torch_memkit._native import _C
 from torch_memkit._native.records import ChainForward, ChainStage, ChainWay
-from torch_memkit.checkpoint._costs import HIDDEN_ROUND_TRIP_COST_PER_BYTE
-from torch_memkit.checkpoint._cuts import Stage, cut
-from torch_memkit.checkpoint._graph import Problem, Schedule
-from torch_memkit.checkpoint._schedules import Writer, trim
-from torch_memkit.checkpoint._tradeoffs import Piece, cheapest, tradeoffs
+from torch_memkit.planning._cuts import Stage, cut
+from torch_memkit.planning._schedules import Writer, trim
+from torch_memkit.planning._tradeoffs import Piece, cheapest, tradeoffs
+from torch_memkit.step._costs import HIDDEN_ROUND_TRIP_COST_PER_BYTE
+from torch_memkit.step._graph import Problem, Schedule
 
 _NEVER = 2**61
 

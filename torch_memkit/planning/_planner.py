@@ -5,12 +5,12 @@ import math
 from collections.abc import Set
 from typing import NamedTuple
 
-from torch_memkit.checkpoint._chain import Chain
-from torch_memkit.checkpoint._check import check
-from torch_memkit.checkpoint._graph import Problem, Schedule
-from torch_memkit.checkpoint._prefetch import prefetch
-from torch_memkit.checkpoint._refine import refine
-from torch_memkit.checkpoint._schedules import all_nodes, from_nothing, trim
+from torch_memkit.planning._chain import Chain
+from torch_memkit.planning._check import check
+from torch_memkit.planning._prefetch import prefetch
+from torch_memkit.planning._refine import refine
+from torch_memkit.planning._schedules import all_nodes, from_nothing, trim
+from torch_memkit.step._graph import Problem, Schedule
 
 # Budgets are rounded down to a ladder whose rungs are this far apart.
 _RUNG = 1.01
