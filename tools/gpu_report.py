@@ -26,6 +26,7 @@ class Part:
     arguments: Sequence[str]  # For Python.
     limit: float  # Seconds. It gets less if the deadline is nearer.
     is_timed: bool = False
+    is_needed: bool = False  # By all that come after it.
     outcome: str = "not run"
     seconds: float = 0
     output: str = ""
@@ -37,7 +38,7 @@ def all_parts() -> list[Part]:
     workers = str(min(4, len(os.sched_getaffinity(0))))
     pytest = [*cuda, "-m", "pytest", "-v", "-n", workers, "--dist=worksteal", "--tb=short", "--timeout=120"]
     return [
-        Part("Build", ["-m", "torch_memkit", "build"], 300),
+        Part("Build", ["-m", "torch_memkit", "build"], 300, is_needed=True),
         Part("Doctor", [*cuda, "-m", "torch_memkit", "doctor"], 90),
         Part("Real models", [*pytest, "tests/cuda/models"], 120),
         Part("CUDA tests", [*pytest, "tests/cuda", "--ignore=tests/cuda/models"], 240),
@@ -98,6 +99,8 @@ def run_all(parts: Sequence[Part], path: Path, seconds: float, stretch: float = 
             run(part, min(part.limit * stretch, left), lambda: write(parts, path))
         write(parts, path)
         print(f"{part.name}: {part.outcome}, {part.seconds:.0f} s", flush=True)
+        if part.is_needed and part.outcome != "passed":
+            break
     print(f"The report is {path}")
     return all(part.outcome == "passed" for part in parts)
 

@@ -157,16 +157,16 @@ std::optional<at::Generator> cpu_generator(const c10::IValue& argument) {
 }
 
 void skip_draw(Step& step, at::Generator generator, bool may_jump) {
-  auto rule = may_jump ? draw_rule(step) : std::nullopt;
+  const DrawRule rule = may_jump ? draw_rule(step).value_or(DrawRule{}) : DrawRule{};
   std::lock_guard lock(generator.mutex());
   step.call.random->before = generator.clone();
   auto after = generator.clone();
-  if (rule) {
+  if (rule.words_per_element > 0) {
     fill_new(step, 1, after);  // Bad parameters must raise now.
-    step.draw.words_per_element = rule->words_per_element;
-    step.draw.with_vectors = rule->with_vectors;
+    step.draw.words_per_element = rule.words_per_element;
+    step.draw.with_vectors = rule.with_vectors;
     step.sliceable = true;
-    jump(generator, step.target.numel() * rule->words_per_element + rule->extra_words);
+    jump(generator, step.target.numel() * rule.words_per_element + rule.extra_words);
     return;
   }
   fill(step, step.target.over(reserve(step.target.footprint().end, {})), after);
