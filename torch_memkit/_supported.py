@@ -46,16 +46,19 @@ class _Disabled:
 
 @functools.cache
 def _failure(tool: str, of_extension: bool) -> str | None:
-    from torch_memkit._compat.assumptions import BY_TOOL
+    from torch_memkit._compat.assumptions import BY_TOOL, ON_THE_CALLING_THREAD
 
     plain, native = BY_TOOL[tool]
     if of_extension:
         _native.extension()
-    checks = native if of_extension else plain
     # A new thread has none of the caller's modes: grad, inference, autocast, a default device, or our own.
     with ThreadPoolExecutor(1) as thread:
-        error = next(filter(None, (thread.submit(check).exception() for check in checks)), None)
-    return None if error is None else _message(tool, error)
+        try:
+            for check in native if of_extension else plain:
+                check() if check in ON_THE_CALLING_THREAD else thread.submit(check).result()
+        except Exception as error:
+            return _message(tool, error)
+    return None
 
 
 def _message(tool: str, error: BaseException) -> str:

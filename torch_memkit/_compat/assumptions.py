@@ -1,6 +1,6 @@
 """What each tool assumes about torch's internals, as checks that take a millisecond or so.
 
-A check raises if its assumption is false. It may count on a thread with no mode turned on.
+A check raises if its assumption is false. It runs on a new thread, with no mode turned on, unless it is listed below.
 """
 
 import operator
@@ -72,15 +72,14 @@ def autograd_nodes_can_be_read() -> None:
 
 
 def limits_of_fakes_can_be_told() -> None:
-    from torch_memkit._compat import graphs
+    from torch_memkit._compat import autograd, graphs
 
-    with graphs.new_fake_mode():
-        fake = torch.empty(2)
-        limits = [
-            graphs.is_limit_of_fakes(_error_of(work))
-            for work in (lambda: bool(fake.sum()), lambda: fake.nonzero().tolist())
-        ]
-    mistake = graphs.is_limit_of_fakes(_error_of(lambda: torch.empty(2) + torch.empty(3)))
+    with autograd.without_dispatch_modes():
+        with graphs.new_fake_mode():
+            fake = torch.empty(2, device="cpu")
+            errors = [_error_of(work) for work in (lambda: bool(fake.sum()), lambda: fake.nonzero().tolist())]
+        mistake = graphs.is_limit_of_fakes(_error_of(lambda: torch.empty(2, device="cpu").view(3)))
+    limits = map(graphs.is_limit_of_fakes, errors)
     _require(all(limits) and not mistake, "an error's text tells a limit of fake tensors from a mistake")
 
 
@@ -98,6 +97,9 @@ def _error_of(work: Callable[[], object]) -> Exception:
         return error
     raise RuntimeError("a call that should have failed did not.")
 
+
+# With no GPU, torch 2.11's first fake mode installs a device guard that dies with its thread, and the next one crashes.
+ON_THE_CALLING_THREAD = {limits_of_fakes_can_be_told}
 
 _MODULES = ("nn.Module._apply", "Tensor._indices", "Tensor._values")
 _LOADER = "utils.data.dataloader._MultiProcessingDataLoaderIter"
