@@ -3,6 +3,7 @@
 All of this is host work. On the emulator, locking memory is free, for both loaders.
 """
 
+import importlib.util
 import statistics
 import tempfile
 import time
@@ -10,7 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import matplotlib.cbook
 import psutil
 import torch
 from PIL import Image
@@ -43,6 +43,8 @@ def record(index: int) -> dict[str, Any]:
 
 def jpeg_folder(root: Path) -> Dataset[Any]:
     """Copies of the photograph that matplotlib ships, with ImageNet's usual training transform."""
+    import matplotlib.cbook
+
     photograph = Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg")).resize((500, 375))
     (root / "class").mkdir()
     for index in range(8 * BATCH):
@@ -81,8 +83,9 @@ def main() -> None:
     rows.append(compare("Tensors of 4 elements", Repeated(lambda _: torch.randn(4), 3000), 0))
     rows.append(compare("Integers", Repeated(int, 3000), 0))
     rows += [compare("3×224×224 images", images, 2), compare("Dicts of 20 small tensors", records, 2)]
-    with tempfile.TemporaryDirectory() as folder:
-        rows.append(compare("JPEG files", jpeg_folder(Path(folder)), 2))
+    if importlib.util.find_spec("matplotlib"):  # `make gpu` does not ask for it.
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(compare("JPEG files", jpeg_folder(Path(folder)), 2))
     header = ("Samples", "Workers", "Torch CPU ms", "Memkit CPU ms", "Less CPU", "Torch batches/s", "Memkit batches/s")
     print_table("A pinned batch of 64", header, rows)
 

@@ -70,6 +70,7 @@ def locked_memory() -> None:
     rows = [
         in_fresh_process("benchmarks.pinned", way, environment={**os.environ, "PYTORCH_ALLOC_CONF": setting})
         for way, setting in SETTINGS.items()
+        if not setting or torch.__version__ >= "2.13"  # Earlier versions always round.
     ]
     header = ("Allocator", "7B layer shapes", "Varying sizes, mean", "Worst seed", "Driver allocations")
     print_table("Locked over needed", header, rows)
