@@ -18,7 +18,9 @@ Change = Callable[[Any], object]
 
 def lora(device: str) -> Any:
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, use_cache=False)
+    # Torch's own kernels: on a GPU, transformers would otherwise fetch others from the Hub.
+    options = {"dtype": torch.float32, "use_cache": False, "use_kernels": False}
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, **options)
     return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).to(device).train()
 
 

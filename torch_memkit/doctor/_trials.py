@@ -151,7 +151,11 @@ def loading(device: torch.device) -> str:
     samples = torch.utils.data.TensorDataset(torch.randn(8, 1 << 14))
     expected = [batch.to(device) for (batch,) in torch.utils.data.DataLoader(samples, 2)]
     collated = memkit.prefetch(torch.utils.data.DataLoader(samples, 2, collate_fn=memkit.collate), device)
-    for loader in (collated, memkit.DataLoader(samples, 2, num_workers=1, device=device)):
+    loaders: list[Iterable[list[torch.Tensor]]] = [
+        collated,
+        memkit.DataLoader(samples, 2, num_workers=1, device=device),
+    ]
+    for loader in loaders:
         _require_same([batch for (batch,) in loader], expected)
     return "collate, prefetch and DataLoader gave torch's batches"
 
