@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
-from tests.cuda_emulator.controls import runtime
+from tests.cuda_emulator.controls import readable, runtime
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -26,7 +26,6 @@ _FROM_HOST = {"indices", "input_lengths", "target_lengths", "scalars"}
 _INDEXING = {"index", "_index_put_impl_", "_unsafe_index"}
 _HIDDEN_WRITES = {"running_mean", "running_var", "dropout_state"}
 
-runtime.emulator_readable.restype = ctypes.c_void_p
 _workspaces = {}
 _default_generator = threading.RLock()
 
@@ -137,7 +136,7 @@ def host_view(tensor):
     if tensor.numel() == 0:
         return view.resize_(tensor.shape)
     storage = tensor.untyped_storage()
-    address = runtime.emulator_readable(ctypes.c_void_p(storage.data_ptr()))
+    address = readable(storage.data_ptr())
     alias = torch._C._construct_storage_from_data_pointer(address, CPU, storage.nbytes())
     view.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
     torch._C._set_conj(view, tensor.is_conj())
