@@ -1,8 +1,11 @@
 import copy
 import gzip
+import io
 import json
 import os
 import random
+import tarfile
+import zipfile
 
 import pytest
 import torch
@@ -58,7 +61,22 @@ def test_nodes_sorted_by_another_tool_give_the_same_result(tmp_path):
     assert replay_bytes(tmp_path, json.dumps(trace).encode()) == outcome(path)
 
 
+def archived(kind):
+    file = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("trace.json", TEXT)
+    else:
+        with tarfile.open(fileobj=file, mode=kind) as archive:
+            (member := tarfile.TarInfo("trace.json")).size = len(TEXT)
+            archive.addfile(member, io.BytesIO(TEXT.encode()))
+    return file.getvalue()
+
+
 DAMAGED = {
+    "tar": (archived("w"), "a tar archive. Unpack it"),
+    "tar.gz": (archived("w:gz"), "a tar archive. Unpack it"),
+    "zip": (archived("zip"), "a zip archive. Unpack it"),
     "empty": (b"", "it is empty"),
     "cut": (TEXT[:700].encode(), r"cut short at line \d+, column \d+"),
     "cut-gzip": (gzip.compress(TEXT.encode())[:100], "cut short: its gzip stream stops at byte 100"),

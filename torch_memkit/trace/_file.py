@@ -13,6 +13,7 @@ LARGEST_TRACE = 2 << 30  # Of JSON. A training step of ResNet-50 takes 4 MiB.
 KNOWN_SCHEMAS = ("1.0.1", "1.0.2", "1.0.3", "1.0.4", "1.1.0", "1.1.1")
 
 _CUT_TOKEN = re.compile(r"[-+.\w]{0,8}\s*")
+_TAR_MAGICS, _TAR_MAGIC_AT = (b"ustar\0", b"ustar  \0"), 257
 
 
 def read_document(path: Path) -> tuple[str, list[Any]]:
@@ -55,6 +56,10 @@ def _read(path: Path) -> bytearray:
 def _parse(text: bytearray) -> Any:
     if not text:
         raise ValueError("it is empty. The observer writes the file when unregister_callback() is called.")
+    if text.startswith(_TAR_MAGICS, _TAR_MAGIC_AT):
+        raise ValueError("it is a tar archive. Unpack it with `tar -xf`, and give the JSON file inside.")
+    if text.startswith(b"PK\x03\x04"):
+        raise ValueError("it is a zip archive. Unpack it, and give the JSON file inside.")
     try:
         return json.loads(text, strict=False)  # The observer does not escape a tab or a line end in a name.
     except RecursionError:
