@@ -1,32 +1,18 @@
 """The accelerator that this process may use, and the memory that is free."""
 
-import contextlib
 import functools
 import os
-import re
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import ClassVar, TypeVar
 
 import torch
 from torch.utils.data import get_worker_info
 
-from torch_memkit import _compat
+from torch_memkit import _compat, _host
 
 Device = torch.device | str | int
 T = TypeVar("T")
-
-# For each version: the folder, the limit, the usage, and the parts of that which the kernel can take back.
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
-)
 
 
 def per_process(function: Callable[[], T]) -> Callable[[], T]:
@@ -66,18 +52,21 @@ def current_stream(device: torch.device) -> torch.Stream:
     return stream
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type != "cpu":
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-        return torch.accelerator.get_memory_info(device)[0] + cached
-    fields = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/meminfo").read_text()))
-    free = (int(fields["MemAvailable"]) + int(fields["SwapFree"])) * 1024
-    for folder, limit, usage, cache in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # No such container, or no limit.
-            stats = dict(line.split() for line in Path(folder, "memory.stat").read_text().splitlines())
-            used = int(Path(folder, usage).read_text()) - sum(int(stats[name]) for name in cache)
-            free = min(free, max(int(Path(folder, limit).read_text()) - used, 0))
+def free_bytes(device: torch.device, *, with_swap: bool = False) -> int:
+    """What this process could still allocate on `device`, if no other process took any of it."""
+    if device.type == "cpu":
+        return _host.free_memory(with_swap=with_swap)
+    allocated = torch.accelerator.memory_allocated(device)
+    unreserved, total = torch.accelerator.get_memory_info(device)
+    free = unreserved + torch.accelerator.memory_reserved(device) - allocated
+    if device.type == "cuda":
+        free = min(free, max(int(torch.cuda.get_per_process_memory_fraction(device) * total) - allocated, 0))
     return free
+
+
+def share_of_free(device: torch.device) -> int:
+    """The part of `free_bytes` that this process may plan on. The ranks on a machine share its host memory."""
+    return free_bytes(device) // (_host.local_ranks() if device.type == "cpu" else 1)
 
 
 class ExpandableSegments:

@@ -23,6 +23,8 @@ from pathlib import Path
 
 import torch
 
+from torch_memkit import _host
+
 CACHE_VARIABLE = "TORCH_MEMKIT_CACHE"
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -43,6 +45,7 @@ _FLAGS = (
 )
 _TORCH = Path(torch.__file__).parent
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
+_BYTES_OF_A_COMPILER = 1 << 30
 
 
 class BuildError(RuntimeError):
@@ -174,11 +177,21 @@ def _compile(sources: Path, scratch: Path) -> Path:
             shutil.copyfile(fresh, fresh.with_suffix(".kept")).replace(cached)
         return fresh
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(_compilers_at_once()) as pool:
         objects = list(pool.map(lambda unit: compile_folder(*unit), units(sources).items()))
     # No rpath: torch has loaded its libraries by the time this one is, wherever it is installed.
     _run(["-shared", "-pthread", *map(str, objects), f"-L{_TORCH / 'lib'}", *_LIBRARIES, "-o", "library.so"], scratch)
     return scratch / "library.so"
+
+
+def _compilers_at_once() -> int:
+    """As many as there are cores and memory for. MAX_JOBS, which torch's own builds obey too, can lower that."""
+    count = min(_host.usable_cores(), _host.free_memory() // _BYTES_OF_A_COMPILER)
+    if most := os.environ.get("MAX_JOBS", "").strip():
+        if not most.isdecimal():
+            raise BuildError(f"MAX_JOBS must be a number of compilers, such as 2, and it is {most!r}.")
+        count = min(count, int(most))
+    return max(count, 1)
 
 
 def _run(arguments: list[str], folder: Path) -> None:

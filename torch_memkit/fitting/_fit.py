@@ -8,7 +8,7 @@ import torch
 
 from torch_memkit import _supported
 from torch_memkit._changes import to_the_end
-from torch_memkit._device import Device, free_bytes
+from torch_memkit._device import Device, share_of_free
 from torch_memkit._native import _C
 from torch_memkit._sizes import Size, format_size, parse_budget
 from torch_memkit._warn import warn
@@ -80,7 +80,7 @@ def _remove(entries: Entries, driver: FitDriver, lazily: bool | None) -> None:
 
 def _free_for(weights: list[torch.nn.Parameter], device: torch.device) -> int:
     own = bytes_of(w for w in weights if w.device == device and not _C.is_lazy(w) and not w.is_cpu)
-    free = free_bytes(device) + own
+    free = share_of_free(device) + own
     return int(_SHARE_OF_FREE * max(free - _LIBRARIES, free // 2))
 
 

@@ -1,9 +1,7 @@
 """Managing the pool."""
 
-import torch
-
-from torch_memkit import _native
-from torch_memkit._device import accelerator, free_bytes, per_process
+from torch_memkit import _host, _native
+from torch_memkit._device import accelerator, per_process
 from torch_memkit._native import _C
 from torch_memkit._sizes import Size, parse_size
 from torch_memkit._warn import warn
@@ -50,12 +48,13 @@ def set_limit(size: Size | None) -> None:
 
 def share_for_offloading() -> int:
     """What has left an accelerator waits in pinned memory while the pool is below this, and otherwise in files."""
-    return _free_at_first() // 2 if _limit is None else min(_free_at_first(), _limit) // 2
+    own = _free_at_first() // _host.local_ranks()
+    return (own if _limit is None else min(own, _limit)) // 2
 
 
 @per_process
 def _free_at_first() -> int:
-    return free_bytes(torch.device("cpu"))
+    return _host.free_memory()
 
 
 def reserve(size: Size) -> None:

@@ -17,7 +17,7 @@ def check_fit(plan: Plan, devices: Devices, advice: str) -> None:
     for device in {devices.target, CPU}:
         sizes = [storage.size * (devices.place(storage.device) == device) for storage in plan.storages]
         lifetimes = dataclasses.replace(plan.lifetimes, sizes=sizes)
-        profile, free = lifetimes.profile(), free_bytes(device)
+        profile, free = lifetimes.profile(), free_bytes(device, with_swap=True)
         if max(profile, default=0) <= free:
             continue
         spans = lifetimes.spans()

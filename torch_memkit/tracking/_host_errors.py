@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from torch_memkit import _device
+from torch_memkit import _host
 from torch_memkit._compat.operators import is_out_of_host_memory
 
 
@@ -28,7 +28,7 @@ def refused_bytes(error: BaseException | None) -> int | None:
 
 def free_bytes(requested: int) -> int:
     """What was left when `requested` bytes were refused."""
-    free = _device.free_bytes(torch.device("cpu"))
+    free = _host.free_memory(with_swap=True)
     used = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
     for limit, field in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
         if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:

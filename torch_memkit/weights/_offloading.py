@@ -11,7 +11,7 @@ from torch import nn
 from torch_memkit import _nested
 from torch_memkit._changes import plain_modes, to_the_end
 from torch_memkit._compat import modules as compat
-from torch_memkit._device import Device, accelerator_device, free_bytes
+from torch_memkit._device import Device, accelerator_device, share_of_free
 from torch_memkit._native import _C
 from torch_memkit._overrides import Override, Overrides, overrides_of
 from torch_memkit.lazy import lazy_alloc, materialize
@@ -79,9 +79,8 @@ class Offloading:
             start_engine(self.device)
             module, on_cpu = self.module(), self.device.type == "cpu"
             # A second copy on disk pays only if the page cache can hold it beside the first.
-            may_cache = on_cpu and _CACHE_HEADROOM * bytes_of(module.parameters() if module else ()) <= free_bytes(
-                self.device
-            )
+            needed = _CACHE_HEADROOM * bytes_of(module.parameters() if module else ())
+            may_cache = on_cpu and needed <= share_of_free(self.device)
             self.offloaders[self.device] = _C.Offloader(self.device, may_cache=may_cache, **self.options._asdict())
         return self.offloaders[self.device]
 
