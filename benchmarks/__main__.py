@@ -21,6 +21,7 @@ NAMES = [
     "transfer",
     "gpu_training",
     "fit",
+    "scaling",
     "budgets",
     "checkpoint",
     "logits",

@@ -100,7 +100,9 @@ def train(row: Row) -> None:
 
 
 def predicted(row: Row) -> int:
-    environment = {} if row.has_cublas_workspace else {"CUBLAS_WORKSPACE_CONFIG": ":0:0"}
+    # The torch that these were measured with kept its workspaces.
+    environment = {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
+    environment |= {} if row.has_cublas_workspace else {"CUBLAS_WORKSPACE_CONFIG": ":0:0"}
     with mock.patch.dict(os.environ, environment), memkit.track(dry_run=True, gpu="RTX 3060") as record:
         train(row)
     return record.reserved_bytes

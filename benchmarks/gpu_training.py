@@ -12,6 +12,10 @@ import torch_memkit as memkit
 from benchmarks.measure import MiB, print_table
 from benchmarks.transfer import has_real_gpu, synchronized_medians
 
+_MOST_LAYERS = 16  # A billion parameters.
+# What plain torch takes for a layer, with a quarter to spare. The second table keeps a model for each of its ways.
+_FINE_TUNING_PER_LAYER, _LONG_PASSES_PER_LAYER = 800 * MiB, 2700 * MiB
+
 
 def llama(width: int, layers: int) -> Any:
     heads = width // 64
@@ -97,9 +101,21 @@ def fit_rows(width: int, layers: int, shape: tuple[int, int], rounds: int) -> li
     return table
 
 
+def layers_that_fit(bytes_per_layer: int) -> int:
+    torch.cuda.empty_cache()
+    return max(min(torch.cuda.mem_get_info()[0] // bytes_per_layer, _MOST_LAYERS), 2)
+
+
+def main() -> None:
+    if not has_real_gpu():
+        return
+    layers = layers_that_fit(_FINE_TUNING_PER_LAYER)
+    title = f"Fine-tuning a Llama of {layers} layers of width 2,048 in bfloat16, on 4 × 256 tokens"
+    print_table(title, ("Way", "Reserved MiB", "Milliseconds", "Time", "Overlap"), fit_rows(2048, layers, (4, 256), 3))
+    layers = layers_that_fit(_LONG_PASSES_PER_LAYER)
+    title = f"Forward and backward through {layers} such layers, on 8 × 2,048 tokens"
+    print_table(title, ("Way", "Peak MiB", "Milliseconds", "Time"), rows(2048, layers, (8, 2048), 5))
+
+
 if __name__ == "__main__":
-    if has_real_gpu():
-        title = "A Llama of 1B parameters in bfloat16, on 8 × 2,048 tokens"
-        print_table(title, ("Way", "Peak MiB", "Milliseconds", "Time"), rows(2048, 16, (8, 2048), 5))
-        header = ("Way", "Reserved MiB", "Milliseconds", "Time", "Overlap")
-        print_table("Fine-tuning it, on 4 × 256 tokens", header, fit_rows(2048, 16, (4, 256), 3))
+    main()

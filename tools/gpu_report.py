@@ -44,7 +44,7 @@ def all_parts() -> list[Part]:
         Part("CUDA tests", [*pytest, "tests/cuda", "--ignore=tests/cuda/models"], 240),
         *(
             Part(f"Benchmark: {name}", [*cuda, "-m", f"benchmarks.{name}"], limit, is_timed=True)
-            for name, limit in (("transfer", 45), ("gpu_training", 120), ("pinned", 90), ("loader", 120))
+            for name, limit in (("gpu_training", 120), ("transfer", 45), ("pinned", 90), ("loader", 120))
         ),
     ]
 

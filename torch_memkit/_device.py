@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from torch_memkit import _compat, _host
+from torch_memkit._native import _C
 
 Device = torch.device | str | int
 T = TypeVar("T")
@@ -72,14 +73,15 @@ def share_of_free(device: torch.device) -> int:
 class ExpandableSegments:
     """While one lives, CUDA's allocator grows and shrinks its segments, so that it reserves about what tensors take.
 
-    A user who has set the allocator's options keeps them.
+    A user who has set the allocator's options keeps them, and so does a driver that cannot map memory in pieces.
     """
 
     _alive: ClassVar["weakref.WeakSet[ExpandableSegments]"] = weakref.WeakSet()
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         has_options = any(os.environ.get(f"PYTORCH_{kind}ALLOC_CONF") for kind in ("", "CUDA_"))
-        if is_nvidia() and not has_options and torch.cuda.get_allocator_backend() == "native":
+        is_native = is_nvidia() and torch.cuda.get_allocator_backend() == "native"
+        if is_native and not has_options and _C.has_virtual_memory(device):
             _compat.set_allocator_options("expandable_segments:True")
             self._alive.add(self)
             weakref.finalize(self, self._end).atexit = False

@@ -108,9 +108,12 @@ def _strip(state: dict[str, Any], is_unwanted: Callable[[Override], bool]) -> No
                 state[name] = method.inner
 
 
-def _plain_copy(_: torch.nn.Module, method: Callable[[], Any]) -> Any:
+def _plain_copy(module: torch.nn.Module, method: Callable[[], Any]) -> Any:
     """`method` gives a replica of the module, or the state for one."""
     copy = method()
+    if isinstance(copy, torch.nn.Module):
+        for override in overrides_of(module, "forward"):
+            getattr(override.around, "note_replica", lambda: None)()
     copy = dict(copy) if isinstance(copy, dict) else copy
     _strip(copy if isinstance(copy, dict) else getattr(copy, "__dict__", {}), lambda override: True)
     return copy

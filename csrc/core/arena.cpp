@@ -17,43 +17,6 @@ void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 }  // namespace
 
-void Arena::Spans::add(Span span) {
-  if (span.begin >= span.end) return;
-  if (const auto next = ends.find(span.end); next != ends.end()) span.end = next->second;
-  if (const auto next = ends.lower_bound(span.begin); next != ends.begin() && std::prev(next)->second == span.begin)
-    span.begin = std::prev(next)->first;
-  remove(span);
-  ends[span.begin] = span.end;
-  by_size.emplace(span.end - span.begin, span.begin);
-  total += span.end - span.begin;
-}
-
-void Arena::Spans::remove(Span span) {
-  for (auto at = ends.lower_bound(span.end); at != ends.begin() && (--at)->second > span.begin;) {
-    const auto [begin, end] = *at;
-    by_size.erase({end - begin, begin});
-    ends.erase(at);
-    total -= end - begin;
-    for (Span rest : {Span{begin, span.begin}, Span{span.end, end}}) {
-      if (rest.begin >= rest.end) continue;
-      ends[rest.begin] = rest.end;
-      by_size.emplace(rest.end - rest.begin, rest.begin);
-      total += rest.end - rest.begin;
-    }
-    at = ends.lower_bound(span.end);
-  }
-}
-
-Arena::Span Arena::Spans::around(uintptr_t address) const {
-  const auto [begin, end] = *std::prev(ends.upper_bound(address));
-  return {begin, end};
-}
-
-std::optional<Arena::Span> Arena::Spans::best_fit(size_t size) const {
-  const auto found = by_size.lower_bound({size, 0});
-  return found == by_size.end() ? std::nullopt : std::optional(Span{found->second, found->second + found->first});
-}
-
 std::optional<uintptr_t> Arena::place(size_t size) {
   if (const auto warm = warm_.best_fit(size)) return warm->begin;
   // Over the largest warm span that has enough free pages around it.

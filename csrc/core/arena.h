@@ -8,10 +8,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <optional>
-#include <set>
 #include <unordered_map>
+
+#include "core/spans.h"
 
 namespace memkit {
 
@@ -29,21 +29,6 @@ class Arena {
   size_t resident_bytes() const { return used_ + warm_.total; }
 
  private:
-  struct Span {
-    uintptr_t begin, end;
-  };
-  // Neighbours are merged.
-  struct Spans {
-    void add(Span span);
-    void remove(Span span);
-    Span around(uintptr_t address) const;
-    std::optional<Span> best_fit(size_t size) const;
-
-    std::map<uintptr_t, uintptr_t> ends;
-    std::set<std::pair<size_t, uintptr_t>> by_size;
-    size_t total = 0;
-  };
-
   std::optional<uintptr_t> place(size_t size);
   void trim() noexcept;
 

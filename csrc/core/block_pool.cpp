@@ -1,5 +1,7 @@
 #include "core/block_pool.h"
 
+#include "core/spans.h"
+
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -12,8 +14,6 @@ constexpr size_t kPage = 4096;
 constexpr size_t kSmallSlab = 2 << 20;
 constexpr size_t kSlab = 64 << 20;
 constexpr size_t kRememberedSizes = 256;
-
-size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
 std::string describe(size_t bytes) {
   const char* units[] = {"bytes", "KiB", "MiB", "GiB", "TiB"};

@@ -11,52 +11,51 @@
 namespace memkit {
 
 // Shared mappings, so that a fork copies no page: a locked page that was copied on write would leave the device
-// reading the wrong one. Each has a file behind it, where the system allows one, so that a child can unshare it.
+// reading the wrong one. Where the system allows it, each has a private twin of the same pages, which nothing touches
+// until a forked child moves it into the shared mapping's place. Neither keeps a descriptor open.
 class MappedMemory : public MemorySource {
  public:
   void* acquire(size_t size) override {
-    int file = memfd_create("torch-memkit-pinned", MFD_CLOEXEC);
-    rlimit limit;
-    const bool is_allowed = getrlimit(RLIMIT_FSIZE, &limit) == 0 && size <= limit.rlim_cur;
-    if (file >= 0 && (!is_allowed || ftruncate(file, size) != 0)) close(std::exchange(file, -1));
     // Anonymous first, which the kernel refuses if it is absurdly large. It would map a file of any size.
     void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (memory != MAP_FAILED && file >= 0 && map_over(memory, size, MAP_SHARED, file)) {
+    if (memory == MAP_FAILED) return nullptr;
+    rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || size > limit.rlim_cur) return memory;
+    const int file = memfd_create("torch-memkit-pinned", MFD_CLOEXEC);
+    if (file < 0) return memory;
+    if (ftruncate(file, size) == 0 &&
+        mmap(memory, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED) {
+      void* twin = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE, file, 0);
       std::lock_guard lock(mutex_);
-      files_[memory] = {file, size};
-    } else if (file >= 0) {
-      close(file);
+      if (twin != MAP_FAILED) twins_[memory] = {twin, size};
     }
-    return memory == MAP_FAILED ? nullptr : memory;
+    close(file);
+    return memory;
   }
 
   void release(void* memory, size_t size) noexcept override {
     std::lock_guard lock(mutex_);
-    if (auto found = files_.extract(memory)) close(found.mapped().descriptor);
+    if (auto found = twins_.extract(memory)) munmap(found.mapped().pages, size);
     munmap(memory, size);
   }
 
   // In a forked child, whose writes then stay its own.
   void unshare() {
     if (!mutex_.try_lock()) return;
-    for (auto [memory, file] : files_)
-      map_over(memory, file.size, MAP_PRIVATE, file.descriptor), close(file.descriptor);
-    files_.clear();
+    for (auto [memory, twin] : std::exchange(twins_, {}))
+      if (mprotect(twin.pages, twin.size, PROT_READ | PROT_WRITE) == 0)
+        mremap(twin.pages, twin.size, twin.size, MREMAP_MAYMOVE | MREMAP_FIXED, memory);
     mutex_.unlock();
   }
 
  private:
-  struct File {
-    int descriptor;
+  struct Twin {
+    void* pages;
     size_t size;
   };
 
-  static bool map_over(void* memory, size_t size, int sharing, int file) {
-    return mmap(memory, size, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file, 0) != MAP_FAILED;
-  }
-
   std::mutex mutex_;
-  std::map<void*, File> files_;
+  std::map<void*, Twin> twins_;
 };
 
 // Locks pages so that a device can copy them while the host goes on.

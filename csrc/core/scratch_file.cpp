@@ -6,13 +6,16 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <system_error>
 
 namespace memkit {
 namespace {
 
 // A large extent starts on a huge page's border, so that the kernel can map it with few entries. Holes take no room.
-constexpr int64_t kHugePage = 2 << 20;
+constexpr size_t kHugePage = 2 << 20;
+
+size_t in_whole_pages(size_t size) { return round_up(std::max<size_t>(size, 1), getpagesize()); }
 
 }  // namespace
 
@@ -21,24 +24,93 @@ ScratchFile::ScratchFile(std::string folder) : folder_(std::move(folder)) {
   descriptor_ = mkostemp(path.data(), O_CLOEXEC);
   if (descriptor_ < 0) fail("create", errno);
   unlink(path.c_str());
+  free_.add({0, INT64_MAX});
+  std::lock_guard lock(forks::lock);
+  forks::add_users(1);
 }
 
-ScratchFile::~ScratchFile() { close(descriptor_); }
+ScratchFile::~ScratchFile() {
+  close(descriptor_);
+  if (is_inherited()) return;
+  std::lock_guard lock(forks::lock);
+  forks::add_visible(-extents_);
+  forks::add_users(-1);
+}
 
 void ScratchFile::fail(const char* verb, int error) const {
   throw std::system_error(error, std::generic_category(),
                           std::string("cannot ") + verb + " a temporary file in " + folder_);
 }
 
+uintptr_t ScratchFile::place(size_t size) const {
+  const size_t page = getpagesize(), border = size >= kHugePage ? kHugePage : page;
+  for (const Spans* spans : {&spare_, &free_})
+    for (size_t wanted : {size, size + border - page})
+      if (const auto fit = spans->best_fit(wanted); fit && round_up(fit->begin, border) + size <= fit->end)
+        return round_up(fit->begin, border);
+  fail("write", EFBIG);
+}
+
 std::shared_ptr<ScratchExtent> ScratchFile::allocate(size_t size) {
   std::lock_guard lock(mutex_);
-  if (auto unused = unused_.extract(size))
-    return std::make_shared<ScratchExtent>(shared_from_this(), unused.mapped(), size);
-  const int64_t border = int64_t(size) >= kHugePage ? kHugePage : getpagesize();
-  const int64_t offset = (end_ + border - 1) / border * border;
-  if (const int error = size ? posix_fallocate(descriptor_, offset, size) : 0) fail("write", error);
-  end_ = offset + size;
-  return std::make_shared<ScratchExtent>(shared_from_this(), offset, size);
+  free_what_no_child_sees();
+  const size_t length = in_whole_pages(size), offset = place(length), spare_before = spare_.total;
+  spare_.remove({offset, offset + length});
+  int error = spare_before - spare_.total == length ? 0 : posix_fallocate(descriptor_, offset, length);
+  if (error) {
+    keep_spare_blocks(0);
+    error = posix_fallocate(descriptor_, offset, length);
+  }
+  length_ = std::max(length_, offset + length);
+  if (error) {
+    spare_.add({offset, offset + length});  // It may have got some of its blocks.
+    keep_spare_blocks(0);
+    fail("write", error);
+  }
+  free_.remove({offset, offset + length});
+  used_ += length;
+  ++extents_;
+  keep_spare_blocks(used_ / 2 + kSpareBytes);
+  std::lock_guard no_fork(forks::lock);
+  forks::add_visible(1);
+  return std::make_shared<ScratchExtent>(shared_from_this(), offset, size, forks::count());
+}
+
+void ScratchFile::drop(Span span, uint64_t forks_before) {
+  std::lock_guard lock(mutex_);
+  dropped_[{forks_before, forks::count()}].push_back(span);
+  free_what_no_child_sees();
+  keep_spare_blocks(used_ / 2 + kSpareBytes);
+}
+
+void ScratchFile::free_what_no_child_sees() {
+  if (dropped_.empty()) return;
+  std::lock_guard lock(forks::lock);
+  forks::forget_ended();
+  std::erase_if(dropped_, [&](const auto& group) {
+    const auto& [seen_by, spans] = group;
+    if (forks::any_alive(seen_by.first, seen_by.second)) return false;
+    for (Span span : spans) {
+      free_.add(span);
+      spare_.add(span);
+      used_ -= span.end - span.begin;
+    }
+    extents_ -= spans.size();
+    forks::add_visible(-int64_t(spans.size()));
+    return true;
+  });
+}
+
+// The last spans go first, so that the file also gets shorter on a file system that cannot make holes.
+void ScratchFile::keep_spare_blocks(size_t most) {
+  while (spare_.total > most) {
+    const auto [begin, end] = *spare_.ends.rbegin();
+    const size_t length = std::min(end - begin, in_whole_pages(spare_.total - most));
+    fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, end - length, length);
+    spare_.remove({end - length, end});
+  }
+  const size_t needed = std::max(free_.ends.rbegin()->first, spare_.total ? spare_.ends.rbegin()->second : 0);
+  if (needed < length_ && ftruncate(descriptor_, needed) == 0) length_ = needed;
 }
 
 bool ScratchFile::is_in_memory() const {
@@ -47,9 +119,8 @@ bool ScratchFile::is_in_memory() const {
 }
 
 ScratchExtent::~ScratchExtent() {
-  if (getpid() != file_->process_) return;  // A forked child, where the lock's holder may be gone.
-  std::lock_guard lock(file_->mutex_);
-  file_->unused_.emplace(size_, offset_);
+  // In a forked child, the lock's holder may be gone.
+  if (!file_->is_inherited()) file_->drop({uintptr_t(offset_), offset_ + in_whole_pages(size_)}, forks_before_);
 }
 
 void ScratchExtent::write(const void* from, size_t size, size_t start) const {

@@ -1,13 +1,18 @@
 // Room on disk for bytes that have left memory. The files have no name, so they vanish when the process dies.
+//
+// An extent goes to the best fit among the free spans. Some free spans keep their blocks, because writing over blocks
+// is quicker than taking new ones. The rest are holes, so that a file takes at most one and a half times what is live
+// in it, and `kSpareBytes`. An extent counts as live for as long as a forked child could read it.
 #pragma once
 
-#include <unistd.h>
-
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
+
+#include "core/forks.h"
+#include "core/spans.h"
 
 namespace memkit {
 
@@ -16,13 +21,16 @@ class ScratchExtent;
 // All throw std::system_error, with the folder and the cause.
 class ScratchFile : public std::enable_shared_from_this<ScratchFile> {
  public:
+  static constexpr size_t kSpareBytes = 16 << 20;
+
   explicit ScratchFile(std::string folder);
   ScratchFile(const ScratchFile&) = delete;
   ~ScratchFile();
 
-  // The disk's blocks are taken at once, so that a later write cannot find it full. After a fork, neither process may
-  // allocate from the file again: the other may still read what this one has given back.
+  // The disk's blocks are taken at once, so that a later write cannot find it full.
   std::shared_ptr<ScratchExtent> allocate(size_t size);
+  // A forked child reads the extents that it has inherited, and needs a file of its own for new ones.
+  bool is_inherited() const { return process_ != forks::process(); }
   // Whether it is memory itself, as on a tmpfs.
   bool is_in_memory() const;
 
@@ -30,20 +38,26 @@ class ScratchFile : public std::enable_shared_from_this<ScratchFile> {
   friend class ScratchExtent;
 
   [[noreturn]] void fail(const char* verb, int error) const;
+  uintptr_t place(size_t size) const;
+  void drop(Span span, uint64_t forks_before);
+  void free_what_no_child_sees();
+  void keep_spare_blocks(size_t most);
 
   const std::string folder_;
-  const pid_t process_ = getpid();
+  const uint64_t process_ = forks::process();
   int descriptor_;
-  int64_t end_ = 0;
   std::mutex mutex_;
-  std::multimap<size_t, int64_t> unused_;  // Offsets by size. A model has few sizes, and writes each again and again.
+  Spans free_, spare_;  // The spare ones are free, and still have their blocks.
+  size_t used_ = 0, length_ = 0;
+  int64_t extents_ = 0;                                                 // Those that are not free yet.
+  std::map<std::pair<uint64_t, uint64_t>, std::vector<Span>> dropped_;  // By the forks (after, until] that saw them.
 };
 
 // Each byte is written once, and then only read. It gives its room back when it dies.
 class ScratchExtent {
  public:
-  ScratchExtent(std::shared_ptr<ScratchFile> file, int64_t offset, size_t size)
-      : file_(std::move(file)), offset_(offset), size_(size) {}
+  ScratchExtent(std::shared_ptr<ScratchFile> file, int64_t offset, size_t size, uint64_t forks_before)
+      : file_(std::move(file)), offset_(offset), size_(size), forks_before_(forks_before) {}
   ScratchExtent(const ScratchExtent&) = delete;
   ~ScratchExtent();
 
@@ -57,6 +71,7 @@ class ScratchExtent {
   const std::shared_ptr<ScratchFile> file_;
   const int64_t offset_;
   const size_t size_;
+  const uint64_t forks_before_;
 };
 
 }  // namespace memkit

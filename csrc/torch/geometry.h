@@ -40,6 +40,14 @@ struct Geometry {
   bool operator==(const Geometry&) const = default;
 };
 
+// Whether two tensors have one shape, and their elements lie alike. The stride of a dimension of size 1 says nothing.
+inline bool lie_alike(const at::TensorBase& a, const at::TensorBase& b) {
+  if (a.sizes() != b.sizes()) return false;
+  for (int64_t dim = 0; dim < a.dim(); ++dim)
+    if (a.size(dim) != 1 && a.stride(dim) != b.stride(dim)) return false;
+  return true;
+}
+
 // Calls `visit(first, length)` for each stretch of `indices` in which they count up by one.
 inline void for_each_run(c10::IntArrayRef indices, c10::function_ref<void(int64_t, int64_t)> visit,
                          int64_t longest = INT64_MAX) {

@@ -55,11 +55,9 @@ inline ReentrantLock& host_blocks = *new ReentrantLock;
 
 inline ReentrantLock* const kReentrant[] = {&residency, &recipes, &pending, &segments, &page_locks, &host_blocks};
 
-// The holders of the last three wait for nothing else, and their waiters keep the GIL: giving that up under an
-// allocator's lock would deadlock.
+// Next comes `forks::lock`, from `core/forks.h`. The holders of that lock and of the last two wait for nothing else,
+// and their waiters keep the GIL: giving that up under an allocator's lock would deadlock.
 
-// The forked children that can see a DataLoader's batches.
-inline std::mutex& children = *new std::mutex;
 // All that meters and `track` keep about devices. Allocators take it under their own locks.
 inline std::mutex& watchers = *new std::mutex;
 // The arena of large CPU blocks.

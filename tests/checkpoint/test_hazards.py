@@ -220,11 +220,11 @@ def test_a_gradient_penalty_differentiates_the_backward_pass():
     assert_equal_gradients(step)
 
 
-@pytest.mark.filterwarnings("ignore:auto_checkpoint measured a peak")
-def test_two_forward_passes_before_one_backward_pass():
-    assert_equal_gradients(
-        lambda model, _: backward_of((model(BATCH) * model(batch(seed=1))).mean()), MIDDLES["spectral norm"]
-    )
+def test_two_forward_passes_before_one_backward_pass_are_right_and_warn_that_they_go_over():
+    with pytest.warns(UserWarning, match="over the budget.*another forward pass"):
+        assert_equal_gradients(
+            lambda model, _: backward_of((model(BATCH) * model(batch(seed=1))).mean()), MIDDLES["spectral norm"]
+        )
 
 
 def test_a_backward_pass_for_only_some_weights():

@@ -162,3 +162,77 @@ def test_a_write_to_an_offloaded_weight():
         loss.backward()
 
     check(functools.partial(blocks, count=4), step, True)
+
+
+def binarize_after_use(x):
+    side = nn.functional.silu(x)
+    x.data = x.data.sign()
+    return x + side
+
+
+def rebind_and_drop(x):
+    y = x * 2
+    z = y.sin()
+    y.data = torch.ones_like(y)
+    return z
+
+
+def rebind_a_saved_result(x):
+    y = x.tanh()  # Autograd keeps only the data of a node's own result.
+    y.data = y.data.sign()
+    return y
+
+
+def rebind_to_a_view(x):
+    y = x * 2
+    z = y.sin()
+    y.data = y.data[:1].expand_as(y)
+    return z + y
+
+
+def rebind_a_constant(x):
+    scale = torch.full_like(x, 2)
+    y = x * scale
+    scale.data = scale.data * 3
+    return y
+
+
+def swap_twice(x):
+    y = x * 2
+    z, first = y.sin(), y.data
+    y.data = first.neg()
+    w = y.cos()
+    y.data = first
+    return z + w
+
+
+REBINDINGS = [
+    binarize_after_use,
+    rebind_and_drop,
+    rebind_a_saved_result,
+    rebind_to_a_view,
+    rebind_a_constant,
+    swap_twice,
+]
+
+
+@pytest.mark.parametrize("budget", ["min", "1GiB"])
+@pytest.mark.parametrize("tool", [memkit.auto_checkpoint, memkit.fit])
+@pytest.mark.parametrize("function", REBINDINGS)
+def test_a_saved_tensor_that_is_rebound_gives_plain_torchs_gradients(function, tool, budget):
+    def gradients(prepare):
+        prepare(model := fresh(lambda: blocks(lambda: Lambda(function), 4)))
+        for _ in range(2):
+            model(batch()).square().mean().backward()
+        return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    assert_same(gradients(lambda model: tool(model, budget)), gradients(lambda model: None))
+
+
+def test_an_input_that_is_rebound_between_the_passes():
+    def step(model):
+        loss = model(x := batch()).square().mean()
+        x.data = batch(seed=1)
+        loss.backward()
+
+    check(functools.partial(blocks, count=4), step, True)

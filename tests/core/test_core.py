@@ -11,9 +11,12 @@ from torch_memkit._native import build
 pytestmark = pytest.mark.slow
 
 
-def compiled(unit, sanitizers, folder):
+def compiled(unit, sanitizers, folder, *others):
     flags = ["-std=c++20", "-O1", "-g", "-pthread", "-Wall", "-Werror", "-fno-sanitize-recover=all"]
-    files = [ROOT / "tests" / "core" / f"{unit}_test.cpp", ROOT / "csrc" / "core" / f"{unit}.cpp"]
+    files = [
+        ROOT / "tests/core" / f"{unit}_test.cpp",
+        *(ROOT / "csrc/core" / f"{name}.cpp" for name in (unit, *others)),
+    ]
     program = folder / unit
     command = [*build.compiler(), *flags, f"-fsanitize={sanitizers}", f"-I{ROOT / 'csrc'}", *files, "-o", program]
     subprocess.run(command, check=True)
@@ -24,6 +27,10 @@ def compiled(unit, sanitizers, folder):
 @pytest.mark.parametrize("unit", ["arena", "chain", "min_cut", "mt19937"])
 def test_pure_algorithms_match_their_oracles(unit, tmp_path):
     subprocess.run(compiled(unit, "address,undefined", tmp_path), check=True)
+
+
+def test_a_scratch_file_keeps_its_bytes_and_stays_near_what_is_live(tmp_path):
+    subprocess.run(compiled("scratch_file", "address,undefined", tmp_path, "forks"), check=True)
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])

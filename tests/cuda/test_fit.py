@@ -4,13 +4,14 @@ import os
 
 import pytest
 import torch
+from torch import nn
 
 import torch_memkit as memkit
 from tests.checkpoint.heads import LOGITS, LOSSES, LanguageModel
 from tests.cuda.support import emulator_only
 from tests.cuda_emulator.controls import count
 from tests.fitting.support import BUDGET, assert_same_training, batch, clipped_step, network, train
-from tests.support import HAS_WRITE_HOOK, MiB, assert_same, run_python
+from tests.support import HAS_WRITE_HOOK, MiB, assert_same, assert_same_module, run_python
 
 pytestmark = pytest.mark.filterwarnings("error:fit")
 
@@ -83,20 +84,44 @@ def test_a_model_whose_state_is_eight_times_the_device():
         """
         import pytest
 
-        def train(prepare):
+        def train(prepare, device="cuda"):
             torch.manual_seed(0)
             model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(64)))
             prepare(model)
             optimizer = torch.optim.AdamW(model.parameters(), fused=True)
             for _ in range(2):
-                loss = model(torch.ones(2, 1024).cuda()).sum()
+                loss = model(torch.ones(2, 1024, device=device)).sum()
                 loss.backward()
                 optimizer.step(), optimizer.zero_grad()
             return loss.item()
 
-        assert train(lambda model: memkit.fit(model, "40MiB", device="cuda")) != 0
+        expected = train(lambda model: None, "cpu")  # The emulator's kernels are the CPU's.
+        assert train(lambda model: memkit.fit(model, "40MiB", device="cuda")) == expected
         with pytest.raises(torch.OutOfMemoryError):
             train(torch.nn.Module.cuda)
+        """,
+        CUDA_EMULATOR_DEVICE_MB="128",
+        CUBLAS_WORKSPACE_CONFIG=":16:8",
+    )
+
+
+@emulator_only
+def test_a_budget_that_names_no_size_is_that_of_the_device_which_the_model_moves_to():
+    run_python(
+        """
+        import gc
+
+        def train(prepare, device):
+            gc.collect(), torch.cuda.empty_cache(), torch.manual_seed(0)
+            prepare(model := torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(12))))
+            optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=True)
+            for _ in range(2):
+                (loss := model(torch.ones(2, 1024, device=device)).sum()).backward()
+                optimizer.step(), optimizer.zero_grad()
+            return loss.item()
+
+        for budget in (None, "min"):
+            assert train(lambda model: memkit.fit(model, budget), "cuda") == train(lambda model: None, "cpu")
         """,
         CUDA_EMULATOR_DEVICE_MB="128",
         CUBLAS_WORKSPACE_CONFIG=":16:8",
@@ -111,3 +136,74 @@ def test_a_forked_childs_write_to_pinned_memory_stays_its_own():
         array[:] = 1
         os._exit(int(array.sum() != MiB))
     assert os.waitpid(child, 0)[1] == 0 and not tensor.any()
+
+
+class WithClassToken(nn.Module):
+    """The token's gradient has other strides than the token, but only in dimensions of size 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(512, 512) for _ in range(32)))
+        self.token = nn.Parameter(torch.zeros(1, 1, 512))
+
+    def forward(self, x):
+        return self.layers(torch.cat([self.token.expand(len(x), -1, -1), x], 1))
+
+
+def test_strides_of_dimensions_of_size_one_do_not_make_adamw_take_all_its_state():
+    def train(budget):
+        torch.manual_seed(0)
+        model, x = WithClassToken(), torch.ones(1, 3, 512).cuda()
+        memkit.fit(model, budget, device="cuda") if budget else model.cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            model(x).sum().backward()
+            assert model.token.grad.stride() != model.token.stride()
+            optimizer.step(), optimizer.zero_grad()
+        return model
+
+    expected, budget = train(None), 48 * MiB
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    model = train(budget)
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= budget + 64 * 1024
+    assert_same_module(model, expected)
+
+
+def test_pinned_state_keeps_no_descriptors():
+    train(fitted()[0])  # Whatever the driver opens once.
+    before, slabs = len(os.listdir("/proc/self/fd")), memkit.pinned.stats()["allocations.current"]
+    tensors = [memkit.empty(size * MiB, dtype=torch.uint8, pin_memory=True) for size in range(40, 48)]
+    assert memkit.pinned.stats()["allocations.current"] >= slabs + len(tensors)
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+@emulator_only
+@pytest.mark.parametrize("lack", ["CUDA_EMULATOR_NO_VIRTUAL_MEMORY", "CUDA_EMULATOR_OWN_HOST_ADDRESSES"])
+def test_training_and_saving_on_a_driver_that_can_do_less(lack):
+    script = """
+        from tests.cuda.test_fit import test_saving_takes_no_device_memory
+
+        test_saving_takes_no_device_memory()
+    """
+    run_python(script, **{lack: "1"})
+
+
+def test_one_failed_write_does_not_spoil_later_copies():
+    run_python("""
+        import io, pytest, resource
+        from tests.cuda.test_fit import *
+
+        memkit.pinned.set_limit("3MiB")
+        model, plain = fitted()[0], network("cuda")
+        ours, theirs = train(model, steps=1), train(plain, steps=1)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        with pytest.raises(RuntimeError, match="cannot write a temporary file"):
+            for _ in range(3):
+                model.eval()(batch(64).cuda()).sum().backward()
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        model.zero_grad()
+        torch.save(model.state_dict(), io.BytesIO())
+        assert_same_training(model, ours, plain, theirs)
+    """)

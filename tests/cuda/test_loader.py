@@ -79,6 +79,27 @@ def test_device_batches_equal_torchs_though_the_loop_draws_random_numbers_too(wo
     assert_same_batch(run(memkit.DataLoader(samples, **options, device="cuda"), lambda batch: batch), expected)
 
 
+def draws_at(positions):
+    for position in range(6):
+        yield torch.rand(4) if position in positions else torch.zeros(4)
+
+
+def drawing_loop(loader, positions):
+    torch.manual_seed(0)
+    return [(batch.cpu(), torch.rand(1) if place in positions else None) for place, batch in enumerate(loader)]
+
+
+@pytest.mark.parametrize(("by_loader", "by_step"), [({3}, set()), ({3}, {0}), ({3}, {3, 4}), ({0, 5}, range(6))])
+def test_a_loader_that_draws_for_only_some_batches_gives_a_plain_loops_numbers(by_loader, by_step):
+    expected = drawing_loop(draws_at(by_loader), by_step)
+    assert_same_batch(drawing_loop(memkit.prefetch(draws_at(by_loader), "cuda"), by_step), expected)
+
+
+def test_if_both_first_draw_around_the_same_batch_it_raises():
+    with pytest.raises(RuntimeError, match="have both drawn from torch's global generator"):
+        drawing_loop(memkit.prefetch(draws_at({3}), "cuda"), {2})
+
+
 @emulator_only
 def test_many_short_epochs_on_a_device_keep_memory_flat():
     def epochs(number):

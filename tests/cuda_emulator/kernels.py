@@ -7,6 +7,7 @@ nothing from it.
 import contextlib
 import ctypes
 import functools
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -15,10 +16,11 @@ import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
 from tests.cuda_emulator.controls import readable, runtime
+from torch_memkit._compat import cublas
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
-WORKSPACE_BYTES = 32 << 20  # cuBLAS's on an H100.
+WORKSPACE_BYTES = cublas.workspace_bytes((9, 0))  # cuBLAS's on an H100.
 
 _MULTIPLY = {"mm", "addmm", "addmm_", "_addmm_activation", "bmm", "baddbmm", "addbmm", "addmv", "addmv_", "dot", "vdot"}
 # The arguments that a real kernel also takes from the CPU, beside tensors of one number.
@@ -28,6 +30,7 @@ _HIDDEN_WRITES = {"running_mean", "running_var", "dropout_state"}
 
 _workspaces = {}
 _default_generator = threading.RLock()
+_tie_breaks = itertools.count()
 
 
 class OnHost(NamedTuple):
@@ -49,8 +52,6 @@ class Kernel:
         tensors = [(name, tensor) for name, value in named.items() for tensor in _tensors_in(value)]
         device = self._device(named, tensors)
         stream = torch.cuda.current_stream(device)
-        if self.name in _MULTIPLY and (key := (threading.get_ident(), stream)) not in _workspaces:
-            _workspaces[key] = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         training = named.get("training", named.get("train", True)) and "backward" not in self.name
         writes = {name for name in named if self._written[name] or (training and name in _HIDDEN_WRITES)}
         self._step(stream, [(tensor, name in writes) for name, tensor in tensors if tensor.is_cuda])
@@ -81,6 +82,10 @@ class Kernel:
         with seeded(draw_seed(named.get("generator"), device)) if random else contextlib.nullcontext():
             results = self.compute(*_map(to_host, args), **{k: _map(to_host, v) for k, v in kwargs.items()})
         results = _map(to_device, results)
+        if self.name in _MULTIPLY:
+            _take_workspace(device, stream)
+        if self.name.startswith("_foreach_"):  # A GPU's kernel counts its writes by itself.
+            torch.autograd.graph.increment_version([tensor for name, tensor in tensors if name in writes])
         self._step(stream, [(tensor, True) for tensor, _ in made])
         for tensor, result in made:
             host_view(tensor).copy_(result)
@@ -112,6 +117,14 @@ class Kernel:
         numbers = [n for tensor, written in accesses if tensor.numel() for n in (*_extent(tensor), written)]
         handle, ranges = ctypes.c_void_p(stream.cuda_stream), (ctypes.c_uint64 * len(numbers))(*numbers)
         runtime.emulator_kernel(handle, stream.device_index, self.name.encode(), ranges, len(numbers) // 3)
+
+
+def _take_workspace(device, stream):
+    """Beside the result, for one product or for good, as the installed torch does."""
+    if (key := (threading.get_ident(), stream)) not in _workspaces:
+        workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        if cublas.is_workspace_kept():
+            _workspaces[key] = workspace
 
 
 def copy_kernel():
@@ -190,13 +203,49 @@ def _map(function, value):
     return function(value)
 
 
-def _in_float(op):
+def _by_row_address(compute, *operands, dim):
+    """A GPU sums a long row in an order that the first operand's address modulo 16 decides. Here the row is turned."""
+    first = operands[0].contiguous()
+    if first.dim() == 0 or dim % first.dim() != first.dim() - 1 or first.shape[-1] <= 2048 or not first.numel():
+        return compute(*operands, dim)
+    rows = [operand.reshape(-1, first.shape[-1]) for operand in operands]
+    turns = (first.data_ptr() + torch.arange(len(rows[0])) * first.shape[-1] * first.itemsize) % 16 // first.itemsize
+    result = compute(*rows, 1)
+    for turn in set(turns.tolist()) - {0}:
+        result[turns == turn] = compute(*(each[turns == turn].roll(turn, 1) for each in rows), 1).roll(-turn, 1)
+    return result.view(first.shape)
+
+
+def _softmax(op):
     """CUDA's softmax can read half precision and write single, and the CPU's cannot."""
-    return lambda tensor, dim, half_to_float: op(tensor.float() if half_to_float else tensor, dim, False)
+
+    def forward(tensor, dim, half_to_float):
+        return _by_row_address(
+            lambda rows, dim: op(rows.float() if half_to_float else rows, dim, False), tensor, dim=dim
+        )
+
+    return forward
 
 
-def _from_float(op):
-    return lambda gradient, output, dim, dtype: op(gradient, output, dim, output.dtype).to(dtype)
+def _softmax_backward(op):
+    def backward(gradient, output, dim, dtype):
+        return _by_row_address(lambda *given: op(*given, output.dtype).to(dtype), gradient, output, dim=dim)
+
+    return backward
+
+
+def _topk(tensor, k, dim=-1, largest=True, sorted=True):
+    """On an H100, torch 2.16 settles ties by atomics for these sizes, so no two calls need agree."""
+    if torch.are_deterministic_algorithms_enabled() or not 64 <= k <= 1024 or tensor.shape[dim] < 2048:
+        return aten.topk.default(tensor, k, dim, largest, sorted)
+    order = torch.randperm(tensor.shape[dim], generator=torch.Generator().manual_seed(next(_tie_breaks)))
+    values, places = tensor.index_select(dim, order).sort(dim=dim, descending=largest, stable=True)
+    return values.narrow(dim, 0, k).contiguous(), order[places.narrow(dim, 0, k)]
+
+
+def _histc(tensor, bins=100, min=0, max=0):
+    """CUDA counts integers too."""
+    return aten.histc.default(tensor.double(), bins, min, max).to(tensor.dtype)
 
 
 def _rms_norm(tensor, shape, weight, eps):
@@ -214,10 +263,12 @@ def _rms_norm_backward(gradient, tensor, shape, scale, weight, wanted):
 
 
 STAND_INS = {
-    aten._softmax.default: _in_float(aten._softmax),
-    aten._log_softmax.default: _in_float(aten._log_softmax),
-    aten._softmax_backward_data.default: _from_float(aten._softmax_backward_data),
-    aten._log_softmax_backward_data.default: _from_float(aten._log_softmax_backward_data),
+    aten.topk.default: _topk,
+    aten.histc.default: _histc,
+    aten._softmax.default: _softmax(aten._softmax),
+    aten._log_softmax.default: _softmax(aten._log_softmax),
+    aten._softmax_backward_data.default: _softmax_backward(aten._softmax_backward_data),
+    aten._log_softmax_backward_data.default: _softmax_backward(aten._log_softmax_backward_data),
     aten._fused_rms_norm.default: _rms_norm,
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
 }

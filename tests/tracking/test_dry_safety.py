@@ -1,11 +1,8 @@
-"""A dry run harms no file, and leaves the process as it found it."""
+"""A dry run leaves the process as it found it."""
 
 import contextlib
 import copy
-import io
 import os
-import pickle
-import shutil
 
 import pytest
 import torch
@@ -14,72 +11,6 @@ from torch import nn
 import torch_memkit as memkit
 from tests.support import assert_same, assert_same_module
 from tests.tracking.support import Net, Training, batch
-
-pytestmark = pytest.mark.filterwarnings("ignore:a dry run has no weights to save")
-
-
-def save_safetensors(state, path):
-    pytest.importorskip("safetensors.torch").save_file(state, path)
-
-
-def save_to_open_file(state, path):
-    with open(path, "wb") as file:
-        torch.save(state, file)
-
-
-def save_and_rename(state, path):
-    with open(f"{path}.new", "wb") as file:
-        file.write(state["first.weight"].cpu().numpy().tobytes())
-    os.replace(f"{path}.new", path)
-
-
-def save_and_rotate(state, path):
-    torch.save(state, f"{path}.2")
-    os.remove(path)
-
-
-def save_through_memory(state, path):
-    torch.save(state, buffer := io.BytesIO())
-    path.write_bytes(buffer.getvalue())
-
-
-SAVERS = {
-    "torch": torch.save,
-    "safetensors": save_safetensors,
-    "old format": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
-    "open file": save_to_open_file,
-    "pickle": lambda state, path: path.write_bytes(pickle.dumps(state)),
-    "rename": save_and_rename,
-    "rotation": save_and_rotate,
-    "folder": lambda state, path: shutil.rmtree(path.parent),
-    "memory": save_through_memory,
-}
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("way", SAVERS)
-def test_a_checkpoint_survives(way, device, tmp_path):
-    path, log = tmp_path / "best", tmp_path / "log.txt"
-    torch.save(torch.ones(3), path), log.write_text("old")
-    before, is_skipped = path.read_bytes(), way in ("torch", "safetensors")
-    refusal = (
-        contextlib.nullcontext() if is_skipped else pytest.raises((PermissionError, RuntimeError), match="dry run")
-    )
-    with memkit.track(dry_run=True) as record:
-        log.write_text("new")
-        with refusal:
-            SAVERS[way](Net().to(device).state_dict(), path)
-    assert (path.read_bytes(), log.read_text()) == (before, "new")
-    assert not is_skipped or f"Not written: {path}" in record.summary()
-
-
-def test_it_may_change_the_files_that_it_made(tmp_path):
-    with memkit.track(dry_run=True):
-        for _ in range(2):
-            (tmp_path / "cache.bin").write_bytes(b"\0")
-        (tmp_path / "cache.bin").rename(tmp_path / "other.bin")
-        (tmp_path / "other.bin").unlink()
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

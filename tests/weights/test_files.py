@@ -5,7 +5,6 @@ import collections
 import gzip
 import json
 import os
-import subprocess
 import zipfile
 
 import numpy
@@ -17,7 +16,7 @@ from torch.utils.serialization import config
 
 import torch_memkit as memkit
 from tests.support import MiB, assert_same, assert_same_module, bits
-from tests.weights.models import bytes_read, lazily, network, saved_and_bound
+from tests.weights.models import bytes_read, lazily, network
 
 
 def repacked(compression):
@@ -203,50 +202,6 @@ def test_a_checkpoint_larger_than_memory_binds_and_only_what_is_touched_is_read(
     model, before = lazily(lambda: nn.Embedding(rows, width)), bytes_read()
     memkit.lazy_load(model, tmp_path)
     assert model.weight[-2:].sum() == width and bytes_read() - before < MiB
-
-
-@pytest.mark.parametrize(("save", "load"), [(torch.save, torch.load), (save_file, load_file)])
-def test_saving_over_the_bound_file_keeps_the_old_weights_and_writes_a_whole_file(save, load, tmp_path):
-    saved, path = network(), tmp_path / "weights"
-    save(saved.state_dict(), path)
-    saving, bystander = lazily(network), lazily(network)
-    memkit.lazy_load(saving, path), memkit.lazy_load(bystander, path)
-    saving[0].bias.data.fill_(5)
-    save(saving.state_dict(), path)
-    assert_same_module(bystander, saved)
-    saved[0].bias.data.fill_(5)
-    assert_same_module(saving, saved)
-    assert all(torch.equal(tensor, saved.state_dict()[key]) for key, tensor in load(path).items())
-
-
-@pytest.mark.parametrize("command", [": > model.safetensors", "rm model.safetensors"])
-def test_another_process_may_overwrite_or_delete_the_file(command, tmp_path):
-    model, saved = saved_and_bound(network, tmp_path)
-    subprocess.run(command, shell=True, cwd=tmp_path, check=True, timeout=30)
-    assert_same_module(model, saved)
-
-
-@pytest.mark.parametrize("change", [lambda file: file.truncate(600), lambda file: file.write(bytes(3000))])
-def test_a_change_that_cannot_be_held_back_is_an_error(change, tmp_path):
-    model, path = lazily(network), tmp_path / "model.safetensors"
-    save_file(network().state_dict(), path)
-    os.utime(path, (0, 0))
-    with path.open("r+b") as writer:  # A file that is open for writing cannot be leased.
-        memkit.lazy_load(model, path)
-        change(writer)
-    with pytest.raises(RuntimeError, match=r"model\.safetensors has changed since"):
-        model(torch.ones(2, 16))
-    assert memkit.is_lazy(model[0].weight)
-
-
-@pytest.mark.parametrize("then", ["true", "touch model.safetensors", ": > model.safetensors"])
-def test_reads_go_on_after_the_file_is_touched(then, tmp_path):
-    model, saved = saved_and_bound(network, tmp_path)
-    os.utime(tmp_path / "model.safetensors", (1, 1))
-    assert_same(model[0].weight, saved[0].weight)
-    with subprocess.Popen(then, shell=True, cwd=tmp_path):
-        assert_same(model[0].bias, saved[0].bias)
-    assert_same_module(model, saved)
 
 
 FOLDERS = {

@@ -1,7 +1,7 @@
 """Getting between `torch.save` and its file."""
 
 import contextlib
-import contextvars
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,54 +9,78 @@ from typing import Any
 import torch
 
 from torch_memkit._compat.patches import assigned
+from torch_memkit._native import _C
 
-_is_skipped = contextvars.ContextVar("is_skipped", default=False)
+# Opens torch's writer of records, as a context, on a path or on a file.
+OpenWriter = Callable[[Any], contextlib.AbstractContextManager[Any]]
+
+_stand_ins: list[Callable[[OpenWriter, Any], contextlib.AbstractContextManager[Any]]] = []
 
 
-class _LateWriter:
-    """Opens the file at the first record. All has been pickled by then, so what refuses to be has done no harm."""
-
-    def __init__(self, open_file: Callable[[], Any] | None) -> None:
-        self._open, self._stack = open_file, contextlib.ExitStack()
-        self._writer: Any = None
-
-    def __enter__(self) -> "_LateWriter":
-        if self._open is None:
-            self._stack.callback(_is_skipped.reset, _is_skipped.set(True))
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
+class _LateWriter(contextlib.ExitStack):
+    def __init__(self, open_writer: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        super().__init__()
+        self._open_writer, self._writer = open_writer, None
 
     def __getattr__(self, name: str) -> Any:
-        if self._open is None:
-            return lambda *args, **kwargs: None
-        self._writer = self._writer or self._stack.enter_context(self._open())
+        self._writer = self._writer or self.enter_context(self._open_writer())
         return getattr(self._writer, name)
 
 
-def opening_late(skips: Callable[[Any], bool]) -> contextlib.AbstractContextManager[None]:
-    """`skips` is asked about each path or file. If it says so, nothing is written."""
-    original = torch.serialization._open_zipfile_writer
+@functools.cache
+def open_files_late() -> None:
+    """From now on, `torch.save` opens its file only once it has pickled everything, which gives each tensor its bytes.
+
+    So a tensor that cannot have them raises while the old file is still whole.
+    """
+    torchs = torch.serialization._open_zipfile_writer
+
+    def open_now(target: Any) -> Any:
+        if is_path(target):
+            _C.prepare_for_write(os.fsencode(target), True)
+        return torchs(target)
 
     def open_late(target: Any) -> _LateWriter:
-        return _LateWriter(None if skips(target) else lambda: original(target))
+        return _LateWriter(lambda: _stand_ins[-1](open_now, target) if _stand_ins else open_now(target))
 
-    return assigned(torch.serialization, "_open_zipfile_writer", open_late)
+    torch.serialization._open_zipfile_writer = open_late  # type: ignore[assignment]
 
 
 @contextlib.contextmanager
-def checking_storages(check: Callable[[torch.UntypedStorage], None]) -> Iterator[None]:
-    """Each one that `torch.save` or `pickle` is about to write."""
+def watching_saves(
+    on_storage: Callable[[torch.UntypedStorage], None],
+    open_writer: Callable[[OpenWriter, Any], contextlib.AbstractContextManager[Any]],
+) -> Iterator[None]:
+    """`on_storage` hears of each storage as it is pickled. Then `open_writer` gets torch's own, and the target."""
     original = torch.serialization.location_tag
 
     def tag(storage: Any) -> Any:
-        if not _is_skipped.get():
-            check(storage.untyped())
+        on_storage(storage.untyped())
         return original(storage)
 
-    with assigned(torch.serialization, "location_tag", tag):
-        yield
+    open_files_late()
+    _stand_ins.append(open_writer)
+    try:
+        with assigned(torch.serialization, "location_tag", tag):
+            yield
+    finally:
+        _stand_ins.remove(open_writer)
+
+
+class WriterWithHoles:
+    """Leaves a hole in the file for each storage that `is_blank`. It takes no room, and reads as zeros."""
+
+    def __init__(self, writer: Any, is_blank: Callable[[torch.UntypedStorage], bool]) -> None:
+        self._writer, self._is_blank = writer, is_blank
+
+    def write_record(self, name: str, data: Any, size: int) -> None:
+        if torch.is_storage(data) and self._is_blank(data):
+            self._writer.write_record_metadata(name, size)
+        else:
+            self._writer.write_record(name, data, size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._writer, name)
 
 
 def is_path(target: object) -> bool:

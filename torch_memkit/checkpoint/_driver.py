@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from torch_memkit import _nested
+from torch_memkit._compat import cublas
 from torch_memkit._compat.saved_hooks import hooks_outside_transforms
 from torch_memkit._device import ExpandableSegments
 from torch_memkit._native import _C
@@ -151,6 +152,12 @@ class Driver:
         if self._is_least:
             workload.budget = workload.smallest_budget(conditions)
             self.budget = max(workload.budget, *(other.budget for _, other in self._workloads.values()))
+        elif (workspace := cublas.bytes_of_each_product(workload.device)) and not workload.compiled_plan(
+            conditions, self.budget
+        ):
+            # A budget with no room for cuBLAS's workspace leaves it outside, as a torch that keeps the workspace does.
+            smallest = workload.smallest_budget(conditions)
+            return smallest if smallest - workspace <= self.budget else self.budget
         return self.budget
 
     def _budget_for_heads(self) -> int:
@@ -170,13 +177,13 @@ class Driver:
             # A little over, so that blocks of changing sizes mostly find warm pages.
             self._arena.expect(min(left + budget // 10, _NO_LIMIT) or _NO_LIMIT)
         else:
-            self._segments = self._segments or ExpandableSegments()
+            self._segments = self._segments or ExpandableSegments(device)
 
     def _missing_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> Missing:
         return frozenset(
             (index, 0 if torch.nn.parameter.is_lazy(weight) else sum(t.nbytes for t in _nested.dense_tensors(weight)))
             for index, weight in enumerate(parameters)
-            if weight.requires_grad and weight.grad is None
+            if weight.requires_grad and weight.is_leaf and weight.grad is None
         )
 
     def _report_excess(self, peak: int, budget: int, cause: str) -> None:
@@ -254,19 +261,20 @@ class Driver:
         workload, conditions, compiled = state.workload, state.conditions, state.compiled
         is_first, held = state.held is None, frozenset(recorded.held_by_program())
         state.held = held
-        workload.note_held(held)
         # A gradient that was dropped since the forward pass began comes back without raising the peak.
         dropped = sum(nbytes for _, nbytes in self._missing_gradients(parameters) - conditions.missing)
         state.can_learn &= is_first and not keeps_graph and not dropped and not state.searches
-        if not held <= conditions.held:
-            conditions = conditions._replace(held=held)
-            compiled, state.budget = self._plan(workload, conditions)
-            self._make_room(workload.device, max(state.budget - recorded.current(), 1), state.budget)
-        compiled = _from_here(recorded, workload, conditions, compiled, state.budget)
-        if keeps_graph and not compiled.extra_flops:
-            retained = held | {workload.graph.buffer_of[value] for value in compiled.plan.kept}
-            if workload.planner(conditions._replace(held=retained)).plain.peak <= state.budget:
-                compiled = CompiledPlan(workload.graph, compiled.plan, drop=False)
+        with self._lock:
+            workload.note_held(held)
+            if not held <= conditions.held:
+                conditions = conditions._replace(held=held)
+                compiled, state.budget = self._plan(workload, conditions)
+                self._make_room(workload.device, max(state.budget - recorded.current(), 1), state.budget)
+            compiled = _from_here(recorded, workload, conditions, compiled, state.budget)
+            if keeps_graph and not compiled.extra_flops:
+                retained = held | {workload.graph.buffer_of[value] for value in compiled.plan.kept}
+                if workload.planner(conditions._replace(held=retained)).plain.peak <= state.budget:
+                    compiled = CompiledPlan(workload.graph, compiled.plan, drop=False)
         if compiled is not state.compiled or not is_first:
             state.conditions, state.compiled, state.readings = conditions, compiled, recorded.follow(compiled.native)
         _C.after_backward(functools.partial(self._after_backward, state, recorded, dropped, torch.is_grad_enabled()))

@@ -90,6 +90,13 @@ class _Entry:
     def __init__(self, entries: Entries, is_root: bool) -> None:
         self.entries, self.is_root = entries, is_root
 
+    def note_replica(self) -> None:
+        self.entries.driver.tell(
+            f"{self.entries.driver.name} holds no budget under nn.DataParallel, which runs plain copies of the model. "
+            "The Trainer uses that when it sees several GPUs. Show it one with CUDA_VISIBLE_DEVICES=0, or start a "
+            "process for each GPU with torchrun."
+        )
+
     def __call__(self, module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             if self.is_root and torch.is_grad_enabled():

@@ -3,9 +3,6 @@
 import contextlib
 import copy
 import functools
-import pickle
-import random
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
@@ -15,6 +12,7 @@ import torch
 
 from torch_memkit import _nested
 from torch_memkit._device import Device, accelerator_device, current_stream
+from torch_memkit.data import _generators
 from torch_memkit.streams._lifetimes import record_stream
 from torch_memkit.streams._roles import role_stream
 from torch_memkit.streams._transfer import can_upload, move_itself, start_upload
@@ -73,6 +71,8 @@ class _Fetched:
     uploads: list[torch.Tensor] = field(default_factory=list)
     uploaded: torch.Event | None = None
     is_last: bool = False
+    # For each global generator that fetching it drew from, the state before and the state after.
+    draws: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
 
 class DeviceIterator:
@@ -85,7 +85,9 @@ class DeviceIterator:
         self._accelerator = accelerator_device(device)
         self._device = self._accelerator or device
         self._ahead: _Fetched | None = None
-        self._drew_random_numbers = False
+        # Reading ahead changes who draws first, so it ends once the loader or the step has drawn random numbers.
+        self._has_seen_draws = False
+        self._states_before_step: _generators.States | None = None
         self._pinned_sources: list[weakref.ref[torch.UntypedStorage]] = []
         self._last_upload: torch.Event | None = None
 
@@ -96,6 +98,10 @@ class DeviceIterator:
         return len(cast(Sized, self._batches))
 
     def __next__(self) -> Any:
+        has_seen_a_step, drawn_by_step = self._states_before_step is not None, self._drawn_by_step()
+        self._has_seen_draws |= bool(drawn_by_step - {_generators.DEVICE})
+        if self._ahead is not None:
+            self._draw_now(self._ahead, drawn_by_step)
         fetched, self._ahead = self._ahead or self._fetch(), None
         if self._rewind is not None:
             self._rewind.state = None
@@ -106,9 +112,11 @@ class DeviceIterator:
                 del fetched  # Or else the traceback and the error would keep each other alive, and the workers too.
         if fetched.is_last:
             self._loader.end_of_dataloader = True
-        # A loader that draws from a global generator would get other numbers if it ran before the training step.
-        elif self._accelerator is not None and not self._drew_random_numbers:
-            self._read_ahead()
+        elif self._accelerator is not None and not self._has_seen_draws:
+            # A dataset or a sampler may well draw for some batches only, so there the first step is watched first.
+            if has_seen_a_step or not isinstance(self._loader, torch.utils.data.DataLoader):
+                self._read_ahead()
+            self._states_before_step = _generators.states(self._accelerator)
         if fetched.uploaded is not None:
             user = current_stream(self._device)
             user.wait_event(fetched.uploaded)
@@ -116,12 +124,27 @@ class DeviceIterator:
             record_stream(fetched.uploads, user)
         return fetched.batch
 
+    def _drawn_by_step(self) -> set[str]:
+        before, self._states_before_step = self._states_before_step, None
+        return set() if before is None else set(_generators.moved_since(before, self._device))
+
+    def _draw_now(self, ahead: _Fetched, drawn_by_step: set[str]) -> None:
+        """Moves the generators on as fetching the batch would have, had it been fetched only now."""
+        if shared := sorted(drawn_by_step & ahead.draws.keys()):
+            raise RuntimeError(
+                f"the loader and the training step have both drawn from {shared[0]} global generator, while the batch "
+                "was read ahead. Its numbers are not those of a plain loop. Give the loader a generator of its own."
+            )
+        _generators.set_states(self._device, {name: after for name, (_, after) in ahead.draws.items()})
+
     def _read_ahead(self) -> None:
         if self._rewind is not None:
             # Accelerate's loaders have the method even when they keep no state.
             with contextlib.suppress(AttributeError):
                 self._rewind.state = copy.deepcopy(self._loader.state_dict())
         self._ahead = self._fetch()
+        # The step must find the generators as they were.
+        _generators.set_states(self._device, {name: before for name, (before, _) in self._ahead.draws.items()})
         # Accelerate steps the optimizer when it sees this flag, so it must go up with the last batch and no sooner.
         if self._ahead.is_last:
             self._loader.end_of_dataloader = False
@@ -131,19 +154,24 @@ class DeviceIterator:
         if self._last_upload is not None and any(source() is not None for source in self._pinned_sources):
             self._last_upload.synchronize()
         self._pinned_sources.clear()
-        watch_generators = self._accelerator is not None and not getattr(self._loader, "num_workers", 0)
-        before = _generator_states() if watch_generators else None
+        before = {} if self._accelerator is None or self._has_seen_draws else _generators.states(self._accelerator)
         fetched = _Fetched()
         try:
             move = functools.partial(self._move, fetched.uploads)
             fetched.batch = _nested.map_tensors(move, next(self._batches), functools.partial(move_itself, self._device))
         except Exception as error:
-            return _Fetched(error=error)
-        self._drew_random_numbers = before is not None and _generators_moved(before)
+            # Not through a variable: the error's traceback holds this frame, and the two would keep each other alive.
+            return _Fetched(error=error, draws=self._draws_since(before))
+        fetched.draws = self._draws_since(before)
         fetched.is_last = getattr(self._loader, "end_of_dataloader", False) is True
         if fetched.uploads:
             fetched.uploaded = self._last_upload = role_stream("h2d", self._device).record_event()
         return fetched
+
+    def _draws_since(self, before: _generators.States) -> dict[str, tuple[Any, Any]]:
+        moved = _generators.moved_since(before, self._device) if before else {}
+        self._has_seen_draws |= bool(moved)
+        return {name: (before[name], after) for name, after in moved.items()}
 
     def _move(self, uploads: list[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
         if not can_upload(tensor, self._device):
@@ -152,13 +180,3 @@ class DeviceIterator:
             self._pinned_sources.append(weakref.ref(tensor.untyped_storage()))
         uploads.append(start_upload(tensor, self._device))
         return uploads[-1]
-
-
-def _generator_states() -> tuple[torch.Tensor, object]:
-    numpy = sys.modules.get("numpy.random")
-    return torch.get_rng_state(), (random.getstate(), numpy and pickle.dumps(numpy.get_state()))
-
-
-def _generators_moved(before: tuple[torch.Tensor, object]) -> bool:
-    after = _generator_states()
-    return not torch.equal(before[0], after[0]) or before[1] != after[1]

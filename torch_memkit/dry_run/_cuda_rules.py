@@ -1,23 +1,12 @@
 """What CUDA's kernels allocate besides their results. The rules restate torch's source, and cuDNN's documented ways."""
 
 import math
-import os
-import re
 
 import torch
 
 from torch_memkit._native import _C
 from torch_memkit.dry_run._calls import Call, Layout
-from torch_memkit.dry_run._cards import Card
 from torch_memkit.dry_run._memory import Memory, Rule, round_up
-
-
-def cublas_bytes(card: Card) -> int:
-    """From sizes in KiB and counts, as CUBLAS_WORKSPACE_CONFIG gives them."""
-    default = ":4096:8" if card.capability[0] >= 9 else ":4096:2:16:8"
-    pattern = re.compile(r":(\d+):(\d+)")
-    pairs = pattern.findall(os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")) or pattern.findall(default)
-    return sum(int(size) * int(count) for size, count in pairs) << 10
 
 
 def _convolution(call: Call, memory: Memory) -> None:

@@ -1,130 +1,142 @@
-"""Keeping placeholders out of files.
+"""Sending what a dry run writes to a scratch folder, which is deleted afterwards.
 
-`torch.save` and safetensors write nothing to a path. A program that believes it has saved may go on to delete an older
-checkpoint, or write one by other means, so every binary file from before the run is also protected from Python.
+`csrc/core/overlay` does that for every library in the process. This module says what is written for real all the same:
+caches, the temporary files that other processes must be able to see, and the work of threads from before the run.
 """
 
 import contextlib
 import functools
-import importlib.util
+import getpass
+import importlib.machinery
 import os
-import stat
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from torch_memkit._compat import saving
-from torch_memkit._compat.patches import replaced
-from torch_memkit._native import _C
-from torch_memkit._warn import warn
+from torch_memkit._compat import threads
+from torch_memkit._compat.patches import assigned
+from torch_memkit._native import _C, build
 from torch_memkit.dry_run._notes import Notes
-from torch_memkit.dry_run._values import MADE_UP, has
 
-_CHECKPOINTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".pkl", ".pickle", ".npy", ".npz", ".tar", ".distcp")
-_SAMPLE_BYTES = 4096
+# Caches of downloads and builds, by the variable that moves each: its default place, and the parts that count.
+# Anything else below ~/.cache may hold results. So may the rest of Hugging Face's folder, where `datasets.map` saves.
+_WHOLE = ("",)
+_CACHES = {
+    "HF_HOME": ("{cache}/huggingface", ("hub", "xet", "assets", "modules", "datasets/downloads")),
+    "HF_DATASETS_CACHE": (None, ("downloads",)),
+    **dict.fromkeys(("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE", "HF_MODULES_CACHE"), (None, _WHOLE)),
+    "TORCH_HOME": ("{cache}/torch", ("hub", "kernels")),
+    "TORCH_EXTENSIONS_DIR": ("{cache}/torch_extensions", _WHOLE),
+    "TORCHINDUCTOR_CACHE_DIR": ("{temporary}/torchinductor_{user}", _WHOLE),
+    "TRITON_CACHE_DIR": ("~/.triton", _WHOLE),
+    "CUDA_CACHE_PATH": ("~/.nv", _WHOLE),
+    "NUMBA_CACHE_DIR": (None, _WHOLE),
+    "MPLCONFIGDIR": ("{cache}/matplotlib", _WHOLE),
+    "PYTHONPYCACHEPREFIX": (None, _WHOLE),
+    build.CACHE_VARIABLE: ("{cache}/torch-memkit", _WHOLE),
+}
 
-
-class _Guard:
-    def __init__(self) -> None:
-        self.notes: Notes | None = None  # Of the run, while there is one.
-        self.own: set[str] = set()  # The files that it has made.
-        # Stays while a placeholder does, so that a refusal to save one comes before the file is emptied.
-        self.opening_late: contextlib.ExitStack | None = None
-        sys.addaudithook(self._audit)  # Python cannot take it off again, so it idles between runs.
-
-    def skips(self, target: Any) -> bool:
-        is_skipped = self.notes is not None and _C.is_dry_thread() and saving.is_path(target)
-        if is_skipped:
-            self.skip(target)
-        self.retire()
-        return is_skipped
-
-    def skip(self, path: Any) -> None:
-        warn(f"a dry run has no weights to save, so {os.fspath(path)} was not written.")
-        if self.notes is not None:
-            self.notes.add("Not written", os.fspath(path))
-
-    def check(self, storage: torch.UntypedStorage) -> None:
-        if storage.device.type not in ("cpu", "cuda"):
-            return
-        if has(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), MADE_UP):
-            raise RuntimeError("a dry run cannot pickle a placeholder, which has no values. Skip saving in a dry run.")
-
-    def retire(self) -> None:
-        if self.notes is None and self.opening_late is not None and not _C.has_leftovers():
-            self.opening_late.close()
-            self.opening_late = None
-
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self.notes is None:
-            return
-        if (
-            event == "open"
-            and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            and not arguments[2] & (os.O_APPEND | os.O_EXCL)
-        ):
-            self._change("overwrite", arguments[0], -1)
-        elif event == "open" and arguments[2] & os.O_CREAT:
-            self._change(None, arguments[0], -1)
-        elif event == "os.truncate":
-            self._change("overwrite", arguments[0], -1)
-        elif event == "os.remove":
-            self._change("delete", *arguments)
-        elif event == "os.rename":
-            self._change("replace", arguments[1], arguments[3])
-        elif event == "shutil.rmtree":  # Before it has deleted the text files.
-            for folder, _, names in os.walk(_full(arguments[0], arguments[-1] if len(arguments) > 1 else None)):
-                for name in names:
-                    self._change("delete", os.path.join(folder, name), -1)
-
-    def _change(self, verb: str | None, name: Any, folder: int | None) -> None:
-        if isinstance(name, int):
-            return
-        path = _full(name, folder)
-        if not os.path.lexists(path):
-            self.own.add(path)
-        elif verb and path not in self.own and _may_hold_weights(path):
-            raise PermissionError(
-                f"a dry run does not {verb} {path}, which may be a checkpoint. Skip that in a dry run."
-            )
-
-
-def _full(name: Any, folder: int | None) -> str:
-    start = "" if folder is None or folder < 0 else f"/proc/self/fd/{folder}"
-    return os.path.realpath(os.path.join(start, os.fsdecode(name)))
-
-
-def _may_hold_weights(path: str) -> bool:
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode) or not status.st_size or "__pycache__" in path:
-            return False
-        with open(path, "rb") as file:
-            return path.endswith(_CHECKPOINTS) or b"\0" in file.read(_SAMPLE_BYTES)
-    except OSError:
-        return False
-
-
-_guard = functools.cache(_Guard)
+_owner: int | None = None  # The process whose files are being diverted.
 
 
 @contextlib.contextmanager
-def protected(notes: Notes) -> Iterator[None]:
-    """Around the whole run, up to where its placeholders are left over."""
-    guard = _guard()
-    if guard.opening_late is None:
-        guard.opening_late = contextlib.ExitStack()
-        guard.opening_late.enter_context(saving.opening_late(guard.skips))
-    with contextlib.ExitStack() as stack:
-        stack.callback(guard.retire)
-        stack.enter_context(saving.checking_storages(guard.check))
-        if importlib.util.find_spec("safetensors") and importlib.util.find_spec("numpy"):
-            module = importlib.import_module("safetensors.torch")
-            stack.enter_context(
-                replaced(module, "serialize_file", lambda _, path, **__: guard.skip(path), lambda: True)
-            )
-        guard.notes, guard.own = notes, set()
-        stack.callback(setattr, guard, "notes", None)
+def diverted() -> Iterator[None]:
+    """Inside another such block, this does nothing."""
+    global _owner
+    if _owner is not None:
         yield
+        return
+    _add_audit_hook()
+    with contextlib.ExitStack() as stack:
+        scratch = os.path.realpath(tempfile.mkdtemp(prefix="torch-memkit-dry-run-"))
+        stack.callback(_end, scratch, os.getpid(), os.open(".", os.O_PATH))
+        _owner = os.getpid()
+        _C.begin_overlay(os.fsencode(scratch), threads.others_at_work())
+        for variable in _CACHES:
+            _keep_cache(variable, os.environ.get(variable))
+        stack.enter_context(_covering_new_extensions())
+        yield
+
+
+@contextlib.contextmanager
+def for_real() -> Iterator[None]:
+    """Meanwhile this thread reads and writes the real files."""
+    before = _owner is not None and _C.exchange_overlay_bypass(True)
+    try:
+        yield
+    finally:
+        if _owner is not None:
+            _C.exchange_overlay_bypass(before)
+
+
+def note_changes(notes: Notes) -> None:
+    for text, deleted in (("Not written", False), ("Not deleted", True)):
+        for path in _C.overlay_changes(deleted):
+            notes.add(text, os.fsdecode(path))
+
+
+def _end(scratch: str, process: int, first_folder: int) -> None:
+    global _owner
+    _C.end_overlay()
+    _owner = None
+    with contextlib.suppress(FileNotFoundError):
+        if Path.cwd().is_relative_to(scratch):  # The script has gone into a folder that it only believed to make.
+            os.chdir(first_folder)
+    os.close(first_folder)
+    if os.getpid() == process:
+        for folder, subfolders, _ in os.walk(scratch):
+            for path in (Path(folder, name) for name in subfolders):
+                if not path.is_symlink():
+                    path.chmod(0o700)  # The script may have taken away the right to delete in it.
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _keep_cache(variable: str, value: str | None) -> None:
+    default, parts = _CACHES[variable]
+    if not value and default is not None:
+        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        value = default.format(cache=cache, temporary=tempfile.gettempdir(), user=_user())
+    for folder in (Path(os.path.realpath(os.path.expanduser(os.path.join(value, part)))) for part in parts if value):
+        # A variable may name a whole workspace, where the user's own files lie too.
+        if not Path(os.path.realpath(".")).is_relative_to(folder):
+            _C.write_for_real(os.fsencode(folder), is_temporary=False)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a number that has no name.
+        return f"uid_{os.getuid()}"
+
+
+@functools.cache
+def _add_audit_hook() -> None:
+    sys.addaudithook(_on_audit_event)  # Python cannot take it off again, so it idles between runs.
+
+
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if _owner is None:
+        return
+    if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
+        path = os.path.realpath(os.fsdecode(arguments[0]))
+        if os.path.dirname(path) == os.path.realpath(tempfile.gettempdir()) and not os.path.lexists(path):
+            _C.write_for_real(os.fsencode(path), is_temporary=True)
+    elif event == "os.putenv" and (variable := os.fsdecode(arguments[0])) in _CACHES:
+        _keep_cache(variable, os.fsdecode(arguments[1]))
+    elif event == "ctypes.dlsym":
+        _C.cover_new_libraries()
+
+
+def _covering_new_extensions() -> contextlib.AbstractContextManager[None]:
+    loader = importlib.machinery.ExtensionFileLoader
+    create_module = loader.create_module
+
+    def create_and_cover(*args: Any) -> Any:
+        module = create_module(*args)
+        _C.cover_new_libraries()
+        return module
+
+    return assigned(loader, "create_module", create_and_cover)

@@ -8,12 +8,12 @@ import torch
 
 from torch_memkit._compat import kernels
 from torch_memkit._native import _C
-from torch_memkit.dry_run import _shapes, _values
+from torch_memkit.dry_run import _choices, _shapes, _values
 from torch_memkit.dry_run._calls import Call, Layout, instances, mapped
 from torch_memkit.dry_run._notes import Notes
 from torch_memkit.dry_run._rollback import Rollback
 from torch_memkit.dry_run._shapes import Outcome, Shapes
-from torch_memkit.dry_run._values import BORN, MADE_UP, has, has_small_storage, is_small
+from torch_memkit.dry_run._values import BORN, CHOSEN, MADE_UP, has, has_small_storage, is_small
 from torch_memkit.dry_run._workspaces import Workspaces
 
 # These have no meta kernel, and no memory to model.
@@ -42,9 +42,7 @@ class Kernels:
         if _shapes.depends_on_data(call):
             if is_real and _can_compute(call):
                 return self._compute(call, is_real)
-            outcome = _shapes.bound(call)
-            self._notes.add("A shape depends on the data, so its upper bound was taken")
-            return self._allocate(call, outcome)
+            return self._with_uncertain_shape(call)
         try:
             outcome = self._shapes.infer(call)
         except Exception as error:
@@ -57,6 +55,12 @@ class Kernels:
         for tensor, layout in zip(call.written, outcome.written, strict=False):
             if tensor.shape != layout.shape:
                 kernels.resize(tensor, layout.shape, layout.stride)
+        if _choices.makes_choices(call):
+            results = self._allocate(call, outcome)
+            _choices.spread(call, results[-1])
+            return results
+        if _choices.follows_from_choices(call, outcome.results):
+            return self._compute(call, is_real, CHOSEN)
         is_light = all(is_small(each.shape, each.dtype) for each in instances(Layout, outcome.results))
         is_blind_check = name in _values.CHECKS and not is_real and call.tensors[0].numel() > 1
         if is_light and call.name not in _UNINITIALIZED and not is_blind_check and _can_compute(call):
@@ -65,26 +69,38 @@ class Kernels:
                 return self._compute(call, is_real)
         return self._allocate(call, outcome)
 
+    def _with_uncertain_shape(self, call: Call) -> list[Any]:
+        masks = _shapes.masks_of(call)
+        if _choices.follows_from_choices(call, []):
+            self._notes.add(_choices.NOTE)
+            return self._compute(call, False, CHOSEN)
+        if not masks or not all(map(_choices.has_values, masks)):
+            self._notes.add("A shape depends on the data, so its upper bound was taken")
+            return self._allocate(call, _shapes.bound(call))
+        if any(has(mask, CHOSEN) for mask in masks):
+            self._notes.add(_choices.NOTE)
+        return self._allocate(call, _shapes.selected(call, [int(_values.on_host(m).count_nonzero()) for m in masks]))
+
     def _read(self, call: Call, is_real: bool) -> list[Any]:
         dtype = call.tensors[0].dtype
         if not is_real and (call.name == "equal" or not dtype.is_floating_point):
             self._notes.add(READ_NOTE)
-        if all(has_small_storage(each) or not has(each, MADE_UP) for each in call.tensors):
+        if all(has_small_storage(each) or _choices.has_values(each) for each in call.tensors):
             return call.kernel(call.moved("cpu", _values.on_host))
         if call.name == "equal":
             return [call.tensors[0].is_set_to(call.tensors[1]) if call.device.type == "cpu" else False]
         return [torch.tensor(_values.stand_in(dtype, call.kernel.name), dtype=dtype).item()]
 
-    def _compute(self, call: Call, is_real: bool) -> list[Any]:
+    def _compute(self, call: Call, is_real: bool, flags: int = 0) -> list[Any]:
         self._rollback.before_writing(call.written, call.get("generator"))
         results = _with_arguments(call, call.kernel(call.moved("cpu", _values.on_host)), new_only=True)
         if call.device.type != "cpu":
             results = mapped(torch.Tensor, functools.partial(_copied, call.device), results)
-            self._workspaces.start_libraries(call)
+            self._workspaces.use_cublas(call)
         for tensor in instances(torch.Tensor, results):
-            _C.add_flags(tensor, BORN if is_real else BORN | MADE_UP)
+            _C.add_flags(tensor, BORN if is_real else BORN | MADE_UP | flags)
         for tensor in [] if is_real else call.written:
-            _C.add_flags(tensor, MADE_UP)
+            _C.add_flags(tensor, MADE_UP | flags)
         return _with_arguments(call, results)
 
     def _allocate(self, call: Call, outcome: Outcome) -> list[Any]:

@@ -15,7 +15,7 @@ from torch_memkit import _device, _supported
 from torch_memkit._compat import cuda_api, kernels
 from torch_memkit._compat.patches import replaced
 from torch_memkit._native import _C
-from torch_memkit.dry_run import _cards, _composites, _files
+from torch_memkit.dry_run import _cards, _composites, _files, _saving
 from torch_memkit.dry_run._cards import Card
 from torch_memkit.dry_run._kernels import READ_NOTE, Kernels
 from torch_memkit.dry_run._notes import Notes
@@ -75,7 +75,9 @@ def _set_up(run: DryRun, stack: contextlib.ExitStack) -> None:
 
     tell = functools.partial(notes.add, "Compiled code ran as it was written, and may take less once it is compiled")
     stack.enter_context(kernels.without_compiling(tell, _C.is_dry_thread))
-    stack.enter_context(_files.protected(notes))
+    stack.enter_context(_files.diverted())
+    stack.callback(_files.note_changes, notes)
+    stack.enter_context(_saving.with_holes(notes))
     rollback, workspaces = Rollback(), Workspaces(card, notes)
     stack.callback(rollback.restore_values)
     if not has_gpu:

@@ -35,8 +35,18 @@ class Shapes:
 
 def depends_on_data(call: Call) -> bool:
     if call.name == "index":
-        return any(map(_is_mask, call["indices"]))
+        return bool(masks_of(call))
     return call.name in _BOUNDS and call.get("output_size") is None
+
+
+def masks_of(call: Call) -> list[torch.Tensor]:
+    """Those that it indexes with."""
+    return list(filter(_is_mask, call["indices"])) if call.name == "index" else []
+
+
+def selected(call: Call, counts: list[int]) -> Outcome:
+    """For an index whose masks select so many elements each."""
+    return _run(call, lambda arguments: _index(arguments, counts))
 
 
 def bound(call: Call) -> Outcome:
@@ -82,9 +92,10 @@ def _indices(*shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.int64, device="meta")
 
 
-def _index(arguments: list[Any]) -> list[torch.Tensor]:
+def _index(arguments: list[Any], counts: list[int] | None = None) -> list[torch.Tensor]:
     tensor, indices = arguments
-    spelled = [[_indices(each.numel())] * each.dim() if _is_mask(each) else [each] for each in indices]
+    chosen = iter(counts or [each.numel() for each in indices if _is_mask(each)])
+    spelled = [[_indices(next(chosen))] * each.dim() if _is_mask(each) else [each] for each in indices]
     return [torch.ops.aten.index(tensor, [each for part in spelled for each in part])]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch_memkit._native import _C
 
 # As `dry_run::Flag`.
-SEEN, BORN, MADE_UP, LEFT_OVER = 1, 2, 4, 8
+SEEN, BORN, MADE_UP, LEFT_OVER, CHOSEN = 1, 2, 4, 8, 16
 
 # In elements. Token ids and masks decide shapes far more often than floats do.
 _MOST_FLOATS, _MOST_INTEGERS = 1 << 14, 1 << 20

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_memkit import _operators
-from torch_memkit._compat import hooks, kernels
+from torch_memkit._compat import cublas, hooks, kernels
 from torch_memkit._native import _C
 from torch_memkit.dry_run import _cpu_rules, _cuda_rules, _values
 from torch_memkit.dry_run._calls import Call, Layout
@@ -51,15 +51,17 @@ class Workspaces:
             if (rule := _RULES[call.device.type].get(call.name)) and all(each.numel() for each in call.tensors):
                 rule(call, memory)
             memory.make()
-            self.start_libraries(call)
+            self.use_cublas(call)
         return memory.results
 
-    def start_libraries(self, call: Call) -> None:
-        """cuBLAS keeps a workspace for each thread, and on a GPU the backward pass has a thread of its own."""
+    def use_cublas(self, call: Call) -> None:
+        """Where torch keeps a workspace for each thread, the backward pass has one of its own, as it has a thread."""
         if call.device.type != "cuda" or not _operators.is_listed("multiplies_matrices", call.kernel.name):
             return
         if (is_backward := hooks.is_in_backward()) not in self._of_cublas:
-            self._of_cublas[is_backward] = block(_cuda_rules.cublas_bytes(self._card), call.device)
+            workspace = block(cublas.workspace_bytes(self._card.capability), call.device)
+            if cublas.is_workspace_kept():
+                self._of_cublas[is_backward] = workspace
 
     def release(self) -> None:
         self._of_cublas.clear()

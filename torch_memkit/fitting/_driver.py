@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from torch_memkit._compat import cublas
 from torch_memkit._compat import optimizers as compat
 from torch_memkit._native import _C
 from torch_memkit._sizes import BudgetError, format_minimum, format_size
 from torch_memkit.checkpoint._driver import Driver
 from torch_memkit.checkpoint._inputs import tensors_in
 from torch_memkit.checkpoint._workload import Conditions, Missing, Workload
-from torch_memkit.fitting._state import State
+from torch_memkit.fitting._state import State, weakly
 from torch_memkit.step._costs import move_cost
+from torch_memkit.weights._offloading import Options
 
 # State always has this part of the budget. An operator on more borrows from the pass, whose plan counts that.
 SHARES = 16
@@ -27,18 +29,26 @@ _SPLITS_TRIED = 3
 class FitDriver(Driver):
     name, serves_inference = "fit", True
 
-    def __init__(self, total: int | None, state: State) -> None:
-        options = state.offloading.options
-        super().__init__(total, offload=True, folder=options.folder)
-        self.total, self.state = total, state
-        self.least_room = options.largest_own_need or 0
+    def __init__(self, limits_on: Callable[[torch.device], tuple[int | None, Options]], state: State) -> None:
+        """`limits_on` gives the budget on a device, or None if it is "min", and the options of its offloader."""
+        self._limits_on, self.state = limits_on, state
+        self.total, options = limits_on(state.offloading.device)
+        super().__init__(self.total, offload=True, folder=options.folder)
+        self.least_room = 0
         self.movable = self.fixed = self.room = 0
         self.peak_without_grad: int | None = None
         self._largest_without_grad = 0
         self._has_run = False
         self._splits: weakref.WeakKeyDictionary[Workload, tuple[object, int]] = weakref.WeakKeyDictionary()
-        driver = weakref.ref(self)
-        state.before_step = lambda: None if (alive := driver()) is None else alive.leave_room_for_optimizer()
+        state.before_step = weakly(self.leave_room_for_optimizer)
+        state.offloading.after_move = weakly(self.take_limits)
+
+    def take_limits(self) -> None:
+        """Of the device that the model is on now. A default budget is another on each device."""
+        offloading = self.state.offloading
+        self.total, offloading.options = self._limits_on(offloading.device)
+        self.least_room = offloading.options.largest_own_need or 0
+        self._give_state(self.total or self.least_room)
 
     def begin(self) -> None:
         self._count(is_training=False)
@@ -93,7 +103,10 @@ class FitDriver(Driver):
     def _check(self, need: int, advice: str = "") -> None:
         """An error at the first step. Later, the job goes on."""
         most = self._most()
-        if most is None or self.total is None or need <= most:
+        if most is None or self.total is None:
+            return
+        # A budget with no room for cuBLAS's workspace leaves it outside.
+        if need - cublas.bytes_of_each_product(self.state.offloading.device) <= most:
             return
         smallest = format_minimum(-(-(need + self.fixed) * SHARES // (SHARES - 1)) + 1)
         if not self._has_run:
@@ -142,13 +155,20 @@ class FitDriver(Driver):
         usable, device = self.total - self.fixed, self.state.offloading.device
         low, high = max(least, usable - self.movable), min(plain, most)
 
-        def cost(budget: int) -> int:
+        def moving(budget: int) -> int:
+            return _MOVES_PER_STEP * move_cost(device, max(self.movable - (usable - budget), 0))
+
+        costs: dict[int, int] = {}
+        shares = {low + max(high - low, 0) * index // _SPLITS_TRIED for index in range(_SPLITS_TRIED + 1)}
+        for budget in sorted(shares, reverse=True):
             found = workload.compiled_plan(conditions, budget)
             assert found is not None
-            moved = max(self.movable - (usable - budget), 0)
-            return workload.graph.cost(found[0].plan.schedule) + _MOVES_PER_STEP * move_cost(device, moved)
-
-        return min({low + max(high - low, 0) * index // _SPLITS_TRIED for index in range(_SPLITS_TRIED + 1)}, key=cost)
+            recomputing = workload.graph.cost(found[0].plan.schedule)
+            costs[budget] = recomputing + moving(budget)
+            # A smaller share recomputes no less, and its plan is the slowest to make.
+            if recomputing + moving(low) >= min(costs.values()):
+                break
+        return min(costs, key=costs.__getitem__)
 
     def _make_room(self, device: torch.device, left: int, budget: int) -> None:
         self._give_state(self.least_room if self.total is None else self.total - self.fixed - budget)

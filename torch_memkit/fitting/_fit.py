@@ -1,5 +1,6 @@
 """`fit`, and the plan that it returns."""
 
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -47,7 +48,7 @@ def fit(
             raise ValueError(f"{name} is on the meta device. Build the model inside memkit.lazy_alloc() instead.")
     weights = [weight for weight in model.parameters() if not torch.nn.parameter.is_lazy(weight)]
     target = target_of(weights, device)
-    total = _free_for(weights, target) if budget is None else parse_budget(budget)
+    given = None if budget is None else parse_budget(budget)
     folder = _folder(spill_dir)
 
     for entries in entries_in(model):
@@ -55,14 +56,21 @@ def fit(
             _remove(entries, entries.driver, lazily=True)
     for earlier in Offloading.all_in(model):
         earlier.remove(lazily=True)
-    least_room = max((total or 0) // SHARES if total is not None else bytes_of(weights) // _LEAST_SHARE, 1)
-    state = State(model, Offloading(model, target, Options(total or UNLIMITED, _PREFETCH, least_room, folder)))
-    driver = FitDriver(total, state)
+    own_bytes = bytes_of(w for w in weights if w.device == target and not _C.is_lazy(w) and not w.is_cpu)
+    least_state = max(bytes_of(weights) // _LEAST_SHARE, 1)
+
+    @functools.cache
+    def limits_on(place: torch.device) -> tuple[int | None, Options]:
+        total = _default_budget(place, own_bytes if place == target else 0) if budget is None else given
+        least_room = least_state if total is None else max(total // SHARES, 1)
+        return total, Options(total or UNLIMITED, _PREFETCH, least_room, folder)
+
+    state = State(model, Offloading(model, target, limits_on(target)[1]))
+    driver = FitDriver(limits_on, state)
     entries = Entries(model, driver, replaces_all=True)
     plan = FitPlan(entries, driver)
     try:
-        if total is None:
-            state.offloading.offloader.set_reserved(UNLIMITED - least_room)
+        driver.take_limits()
         state.start()
         entries.install()
         driver.begin()
@@ -78,9 +86,9 @@ def _remove(entries: Entries, driver: FitDriver, lazily: bool | None) -> None:
     to_the_end(entries.remove)
 
 
-def _free_for(weights: list[torch.nn.Parameter], device: torch.device) -> int:
-    own = bytes_of(w for w in weights if w.device == device and not _C.is_lazy(w) and not w.is_cpu)
-    free = share_of_free(device) + own
+def _default_budget(device: torch.device, own_bytes: int) -> int:
+    """`own_bytes` are those that the model's weights take there already."""
+    free = share_of_free(device) + own_bytes
     return int(_SHARE_OF_FREE * max(free - _LIBRARIES, free // 2))
 
 
@@ -89,7 +97,7 @@ def _folder(spill_dir: str | os.PathLike[str] | None) -> bytes:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"spill_dir must be a folder, and {folder} is not.")
     folder.mkdir(parents=True, exist_ok=True)
-    if not _C.is_on_disk(os.fsencode(folder)):
+    if not _C.is_dry_thread() and not _C.is_on_disk(os.fsencode(folder)):
         warn(f"{folder} is itself memory (tmpfs), so what fit moves there frees none. Give a spill_dir on a disk.")
     return os.fsencode(folder)
 

@@ -11,12 +11,11 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torch_memkit import _nested
+from torch_memkit import _compat, _nested
 from torch_memkit._changes import plain_modes
 from torch_memkit._compat import optimizers as compat
 from torch_memkit._native import _C
 from torch_memkit.weights._offloading import Offloading, bytes_of
-from torch_memkit.weights._rebind import can_rebind
 
 WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS = "Weights", "Gradients", "Optimizer state", "Buffers"
 
@@ -37,7 +36,9 @@ class State:
         # FSDP puts gathered weights in the place of its own for the length of a pass.
         sharded = [module for module in model.modules() if hasattr(module, "unshard") and hasattr(module, "reshard")]
         self._sharded = weakref.WeakSet(part for module in sharded for part in module.modules())
-        self._shards = {name: w for name, w in model.named_parameters() if id(w) not in self._own_weights(model)}
+        own = self._own_weights(model)
+        self._shards = {name: weight for name, weight in model.named_parameters() if id(weight) not in own}
+        self._shard_ids = set(map(id, self._shards.values()))
         self._endings = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, self._endings.close)
 
@@ -46,8 +47,8 @@ class State:
         assert model is not None
         self.offloading.start(self.offloading.movable([w for _, w in self._own_weights(model).values()]))
         self._taken = {id(w): _C.storage_id(w) for w in model.parameters() if _C.is_offloaded(w)}
-        self._endings.callback(register_optimizer_step_pre_hook(_weakly(self._before_step)).remove)
-        self._endings.callback(register_optimizer_step_post_hook(_weakly(self._after_step)).remove)
+        self._endings.callback(register_optimizer_step_pre_hook(weakly(self._before_step)).remove)
+        self._endings.callback(register_optimizer_step_post_hook(weakly(self._after_step)).remove)
         self._endings.callback(compat.hear_of_loaded_state(self._take_loaded))
         self.update()
 
@@ -57,7 +58,7 @@ class State:
             [pair for pair in (*pairs, *self._optimizer_state()) if _C.is_offloaded(pair[0])], lazily=lazily
         )
         self._finalizer()
-        self._weights, self._shards, self._optimizers = {}, {}, weakref.WeakSet()
+        self._weights, self._shards, self._shard_ids, self._optimizers = {}, {}, set(), weakref.WeakSet()
 
     def update(self) -> None:
         """Between passes. A weight whose address has been taken stays where it is."""
@@ -73,7 +74,7 @@ class State:
             for weight in weights:
                 if weight.requires_grad and self._hooks.get(id(weight)) != self._taken.get(id(weight), 0):
                     self._hooks[id(weight)] = self._taken.get(id(weight), 0)
-                    self._endings.callback(weight.register_post_accumulate_grad_hook(_weakly(self._on_gradient)).remove)
+                    self._endings.callback(weight.register_post_accumulate_grad_hook(weakly(self._on_gradient)).remove)
                 self._take_gradient(weight, owners=1)
         self.offloading.offloader.set_in_optimizer(False)
 
@@ -125,9 +126,12 @@ class State:
 
     def _own_weights(self, model: nn.Module) -> dict[int, tuple[str, nn.Parameter]]:
         found: dict[int, tuple[str, nn.Parameter]] = {}
+        earlier = dict(self._weights.values())
         for prefix, module in model.named_modules():
             for name, weight in () if module in self._sharded else module.named_parameters(prefix, recurse=False):
-                found.setdefault(id(weight), (name, weight))
+                # `functional_call` puts other tensors in the weights' places for the length of a call.
+                if (own := weight if isinstance(weight, nn.Parameter) else earlier.get(name)) is not None:
+                    found.setdefault(id(own), (name, own))
         return found
 
     def _on_gradient(self, weight: nn.Parameter) -> None:
@@ -139,6 +143,11 @@ class State:
         self._latest_gradient = weight
 
     def _take_gradient(self, weight: nn.Parameter, owners: int) -> None:
+        """If another thread is adding to the gradient now, that thread's hook takes it."""
+        if weight.grad is not None and not _C.is_offloaded(weight.grad):
+            _C.unless_accumulating(weight, functools.partial(self._take_idle_gradient, weight, owners))
+
+    def _take_idle_gradient(self, weight: nn.Parameter, owners: int) -> None:
         gradient = weight.grad
         if gradient is None or _C.is_offloaded(gradient) or not self._is_dense(gradient) or gradient.requires_grad:
             return
@@ -146,28 +155,28 @@ class State:
         if had_address_taken or _C.count_owners(gradient) > owners or gradient.nbytes != _C.storage_bytes(gradient):
             return
         with plain_modes():
-            weight.grad = None
-            try:
-                if can_rebind(gradient):
-                    self.offloading.take([gradient], [(id(weight), "grad")])
-            finally:
-                weight.grad = gradient
+            if _C.guard_gradient(weight, gradient, _compat.impl_swapper()):
+                self.offloading.take([gradient], [(id(weight), "grad")])
 
     def _is_dense(self, tensor: torch.Tensor) -> bool:
         return _nested.is_plain(tensor) and tensor.device == self.offloading.device and tensor.numel() > 0
 
-    def _optimizer_state(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each tensor, with its weight."""
-        own = {*self._weights, *map(id, self._shards.values())}
-        for optimizer in self._optimizers:
+    def _is_own(self, weight: torch.Tensor) -> bool:
+        return id(weight) in self._weights or id(weight) in self._shard_ids
+
+    def _optimizer_state(
+        self, only: torch.optim.Optimizer | None = None
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each tensor, with its weight. By default, of all optimizers."""
+        for optimizer in self._optimizers if only is None else [only]:
             for weight, state in optimizer.state.items():
-                if id(weight) in own:
+                if self._is_own(weight):
                     yield from ((t, weight) for t in _nested.leaves(state) if isinstance(t, torch.Tensor))
 
-    def _take_optimizer_state(self) -> None:
+    def _take_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
         counts: collections.Counter[int] = collections.Counter()
         names = {}
-        for tensor, weight in self._optimizer_state():
+        for tensor, weight in self._optimizer_state(optimizer):
             if self._is_dense(tensor) and tensor.numel() > 1 and not tensor.requires_grad:
                 counts[id(weight)] += 1
                 names[id(tensor)] = tensor, (id(weight), counts[id(weight)])
@@ -187,12 +196,11 @@ class State:
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if optimizer not in self._optimizers:
-            own = {*self._weights, *map(id, self._shards.values())}
-            if not any(id(weight) in own for group in optimizer.param_groups for weight in group["params"]):
+            if not any(self._is_own(weight) for group in optimizer.param_groups for weight in group["params"]):
                 return None
             self._optimizers.add(optimizer)
-            self._endings.callback(optimizer.register_state_dict_post_hook(_weakly(self._export)).remove)
-            self._take_optimizer_state()
+            self._endings.callback(optimizer.register_state_dict_post_hook(weakly(self._export)).remove)
+            self._take_optimizer_state(optimizer)
         self._enter_optimizer()
         # A closure runs a whole pass, whose tensors are not the optimizer's.
         if callable(kwargs.get("closure")):
@@ -216,7 +224,7 @@ class State:
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if optimizer in self._optimizers:
             self.offloading.offloader.set_in_optimizer(False)
-            self._take_optimizer_state()
+            self._take_optimizer_state(optimizer)
             self.note_step()
 
     def _export(self, _: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
@@ -226,7 +234,7 @@ class State:
         return state
 
 
-def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     """For hooks, which must not keep the model alive."""
     reference = weakref.WeakMethod(method)
     return lambda *args: None if (alive := reference()) is None else alive(*args)

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Set
 from typing import NamedTuple
 
+from torch_memkit.planning._profile import Profile
 from torch_memkit.planning._schedules import trim
 from torch_memkit.step._graph import Problem, Schedule
 
@@ -47,15 +48,15 @@ def _affordable(
     problem: Problem, schedule: Schedule, profile: list[int], budget: int, present: Set[int] | None
 ) -> list[int]:
     """The places of the operators to take out, the best first."""
-    start, profile, places = len(problem.graph.forward), list(profile), []
+    start, live, places = len(problem.graph.forward), Profile(profile), []
     savings = _savings(problem, schedule, problem.graph.final if present is None else present)
     for saving in sorted(savings, key=lambda s: -s.cost / (sum(size for _, size in s.extensions) + 1)):
         first, end = min(step for step, _ in saving.extensions), start + saving.place
         size = sum(size for _, size in saving.extensions)
-        if size == 0 or max(profile[first:end], default=0) + size <= budget:
+        if size == 0 or live.peak(first, end) + size <= budget:
             places.append(saving.place)
             for step, nbytes in saving.extensions:
-                profile[step:end] = [live + nbytes for live in profile[step:end]]
+                live.add(step, end, nbytes)
     return places
 
 

@@ -1,6 +1,7 @@
 """`torch-memkit track`: running a script as Python would, inside a `track` block."""
 
 import _thread
+import atexit
 import builtins
 import contextlib
 import importlib.machinery
@@ -16,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_memkit._compat import hooks
+from torch_memkit.dry_run import diverted
 from torch_memkit.tracking import _files
 from torch_memkit.tracking._track import track
 
@@ -37,6 +39,11 @@ def run(
     process, output, limit = os.getpid(), sys.stdout, _StepLimit(steps)
     ending: BaseException | None = None
     record = None
+    if dry_run:
+        # The script's exit handlers and the workers of its pools run after the block, and before this handler.
+        until_exit = contextlib.ExitStack()
+        atexit.register(until_exit.close)
+        until_exit.enter_context(diverted())
     try:
         with track(dry_run=dry_run, gpu=gpu) as record, limit.watching(), _stopping_on_sigterm():
             _execute(source, script, arguments)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import IO, Any
 
+from torch_memkit._compat import saving
 from torch_memkit._native import _C
 from torch_memkit.weights._pickles import read_pickle, starts_pickle
 from torch_memkit.weights._safetensors import read_safetensors, starts_safetensors
@@ -19,7 +20,7 @@ def read_file(path: Path) -> Any:
     """What the file holds, with lazy tensors where its format allows."""
     with open_regular(path) as file:
         # Before anything is read, so that a change from here on is noticed.
-        stable = _C.StableFile.watch(file.fileno(), os.fsencode(path.absolute()))
+        stable = watch(file, path.absolute())
         start = file.read(64)
         file.seek(0)
         try:
@@ -33,6 +34,12 @@ def read_file(path: Path) -> Any:
             raise ValueError(next((why for magic, why in _OTHER_FORMATS.items() if start.startswith(magic)), unknown))
         except ValueError as error:
             raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def watch(file: IO[bytes], path: Path) -> "_C.StableFile":
+    """What tensors are bound to. It keeps the file's present bytes, also when they are saved over."""
+    saving.open_files_late()
+    return _C.StableFile.watch(file.fileno(), os.fsencode(path))
 
 
 def open_regular(path: Path) -> IO[bytes]:

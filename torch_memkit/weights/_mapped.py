@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import mmap
 import os
 import re
 from collections.abc import Sequence
@@ -10,23 +11,22 @@ from pathlib import Path
 import torch
 
 from torch_memkit._native import _C
+from torch_memkit.weights._files import watch
 
-# A private mapping of a file, with no page that has been written.
-_CLEAN_MAPPING = re.compile(
-    rb"^([0-9a-f]+)-([0-9a-f]+) r..p ([0-9a-f]+) \S+ ([1-9]\d*) +(/.*)\n"
-    rb"(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB\n",
-    re.MULTILINE,
-)
+_PRIVATE_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) r..p ([0-9a-f]+) \S+ ([1-9]\d*) +(/.*)$", re.MULTILINE)
+# In the last byte of a page's entry in /proc/self/pagemap.
+_IN_MEMORY_OR_SWAP, _IS_THE_FILES = 0xC0, 0x20
+_ENTRY = 8
 
 
 def bound_to_their_files(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """With a lazy tensor over the same part of the file, and the same alignment, in place of each that is mapped."""
-    foreign = {id(t) for t in tensors if t.is_cpu and not _C.is_lazy(t) and not t.untyped_storage().resizable()}
+    foreign = {id(tensor) for tensor in tensors if _may_be_mapped(tensor)}
     if not foreign:
         return list(tensors)
     mappings = [
         (int(begin, 16), int(end, 16), int(offset, 16), int(inode), path)
-        for begin, end, offset, inode, path in _CLEAN_MAPPING.findall(Path("/proc/self/smaps").read_bytes())
+        for begin, end, offset, inode, path in _PRIVATE_MAPPING.findall(Path("/proc/self/maps").read_bytes())
     ]
     files: dict[bytes, _C.StableFile] = {}
     bound: dict[int, torch.Tensor] = {}
@@ -40,7 +40,7 @@ def bound_to_their_files(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if path not in files:
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 if os.fstat(file.fileno()).st_ino == inode:
-                    files[path] = _C.StableFile.watch(file.fileno(), path)
+                    files[path] = watch(file, Path(os.fsdecode(path)))
         if path not in files:
             return tensor
         if address not in bound:
@@ -51,3 +51,18 @@ def bound_to_their_files(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return bound[address].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return [bind(tensor) if id(tensor) in foreign else tensor for tensor in tensors]
+
+
+def _may_be_mapped(tensor: torch.Tensor) -> bool:
+    """Whether torch did not allocate its memory, and this process has written to no page of it."""
+    if not tensor.is_cpu or _C.is_lazy(tensor) or tensor.untyped_storage().resizable():
+        return False
+    address = tensor.untyped_storage().data_ptr()
+    first, last = address // mmap.PAGESIZE, (address + _C.storage_bytes(tensor) - 1) // mmap.PAGESIZE
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as table:
+            entries = os.pread(table.fileno(), (last + 1 - first) * _ENTRY, first * _ENTRY)
+    except OSError:
+        return False  # A sandbox may not tell. The tensor is then copied, like any other.
+    kinds = set(entries[_ENTRY - 1 :: _ENTRY])
+    return bool(kinds) and not any(kind & _IN_MEMORY_OR_SWAP and not kind & _IS_THE_FILES for kind in kinds)

@@ -11,6 +11,7 @@ from torch import nn
 from torch_memkit import _nested
 from torch_memkit._changes import plain_modes, to_the_end
 from torch_memkit._compat import modules as compat
+from torch_memkit._compat import saving
 from torch_memkit._device import Device, accelerator_device, share_of_free
 from torch_memkit._native import _C
 from torch_memkit._overrides import Override, Overrides, overrides_of
@@ -44,6 +45,7 @@ class Offloading:
         self._origins = {id(t): _Origin(t, t.device, _C.is_lazy(t)) for t in (*module.parameters(), *module.buffers())}
         self._keys: dict[Hashable, int] = {}
         self._conversions = 0
+        self.after_move: Callable[[], None] = lambda: None  # Before the new device has any weight to manage.
         converted = [
             module,
             *(part for part in list(module.modules())[1:] if next(part.parameters(False), None) is not None),
@@ -77,6 +79,7 @@ class Offloading:
     def offloader(self) -> "_C.Offloader":
         if self.device not in self.offloaders:
             start_engine(self.device)
+            saving.open_files_late()  # Lending a tensor to a save can fail, as when the disk is full.
             module, on_cpu = self.module(), self.device.type == "cpu"
             # A second copy on disk pays only if the page cache can hold it beside the first.
             needed = _CACHE_HEADROOM * bytes_of(module.parameters() if module else ())
@@ -174,6 +177,7 @@ class Offloading:
             if weight.device != self.device and (weight.is_cpu or weight.is_cuda):
                 self.device = weight.device
                 self._origins = {key: origin._replace(device=weight.device) for key, origin in self._origins.items()}
+                self.after_move()
         if self.offloaders or not self._conversions:
             with plain_modes():
                 self.settle(changed)

@@ -196,6 +196,7 @@ void bind_checkpoint(py::module_& module) {
   });
   module.def("install_tape_kernels", &ops::install_interceptor_kernels);
   module.def("is_capturing", [](c10::Device device) { return pinned::is_capturing(current_stream(device)); });
+  module.def("has_virtual_memory", &pinned::has_virtual_memory);
   module.def("is_listed", [](const std::string& fact, std::string name, std::string overload) {
     return ops::listed(fact, {std::move(name), std::move(overload)}) != ops::Listed::kNo;
   });

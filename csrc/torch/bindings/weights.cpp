@@ -1,6 +1,9 @@
+#include <c10/util/ScopeExit.h>
+
+#include "torch/autograd_nodes.h"
 #include "torch/bindings/module.h"
-#include "torch/compat.h"
 #include "torch/locks.h"
+#include "torch/weights/bound_files.h"
 #include "torch/weights/file_tensor.h"
 #include "torch/weights/offloader.h"
 
@@ -8,7 +11,8 @@ namespace memkit {
 
 void bind_weights(py::module_& module) {
   py::class_<StableFile, std::shared_ptr<StableFile>>(module, "StableFile", py::module_local())
-      .def_static("watch", &StableFile::watch);
+      .def_static("watch", &weights::bind_file);
+  module.def("prepare_for_write", &weights::prepare_for_write);
   module.def(
       "set_homes",
       [](std::string folder, size_t pinned_share) {
@@ -29,6 +33,24 @@ void bind_weights(py::module_& module) {
   // In one call, since the twin takes the tensor's autograd state, and Ctrl-C must not come between the two.
   module.def("swap_with_guarded_twin",
              [](py::handle tensor, py::function swap) { swap(tensor, lazy::guarded_twin(tensor.cast<at::Tensor>())); });
+  // The same for a gradient, which must be out of `weight.grad` for the swap. No other thread sees it gone.
+  module.def("guard_gradient", [](const at::Tensor& weight, py::handle gradient, py::function swap) {
+    if (!weight.grad().is_same(gradient.cast<at::Tensor>())) return false;
+    if (lazy::can_be_lazy(weight.grad())) return true;
+    weight.mutable_grad().reset();
+    auto put_back = c10::make_scope_exit([&] { weight.mutable_grad() = gradient.cast<at::Tensor>(); });
+    // One reference is the Python object's, and one is that of the cast.
+    if (gradient.cast<at::Tensor>().use_count() > 2) return false;
+    auto twin = lazy::guarded_twin(gradient.cast<at::Tensor>());
+    swap(gradient, std::move(twin));
+    return true;
+  });
+  // No backward pass adds to the weight's gradient during `work`. If one is doing so now, `work` is left out.
+  module.def("unless_accumulating", [](const at::Tensor& weight, py::function work) {
+    const auto node = torch::autograd::impl::grad_accumulator(weight);
+    if (!node) return void(work());
+    if (std::unique_lock lock(compat::mutex_of(*node), std::try_to_lock); lock) work();
+  });
   // These leave a lazy storage lazy.
   module.def("has_other_owners", [](const at::Tensor& tensor) {
     const auto& storage = lazy::storage_of(tensor);

@@ -16,6 +16,7 @@ struct Shape {
   at::Tensor over(c10::Storage storage) const;
   // With no bytes behind it.
   at::Tensor hollow(c10::Device device) const;
+  bool operator==(const Shape&) const = default;
 };
 
 // Whether a `Shape` and a storage are all there is to the tensor. An offloaded weight's storage will do.

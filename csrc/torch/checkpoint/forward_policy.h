@@ -30,7 +30,7 @@ class ForwardPolicy final : meter::BeforeHostAllocation {
   void allow_leaving(int64_t nbytes);
   // Drops values until `nbytes` more fit the budget, or none is left.
   void make_room(size_t nbytes, meter::Giving giving) override;
-  bool may_run_again(size_t position) const { return plans_.empty() || plans_[0]->runs_again[position]; }
+  bool may_run_again(size_t position) const { return plans_.empty() || !exact_ || plans_[0]->runs_again[position]; }
   bool is_greedy() const { return may_be_greedy_ && (plans_.empty() || !exact_); }
 
  private:

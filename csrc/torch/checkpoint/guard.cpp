@@ -1,7 +1,7 @@
 // Running an operator again reads what the forward pass read, or raises.
 //
 // A watch on each storage fires before it is written. A value that can be made again is then dropped, and one that
-// cannot is copied. On the CPU, where anyone may have had an address all along, a digest stands behind the watch.
+// cannot is copied. Where anyone may have had an address all along, a digest stands behind the watch.
 // Another stands behind each result that came through a dispatch mode.
 #include "torch/checkpoint/tape.h"
 #include "torch/lazy/tensor.h"
@@ -35,7 +35,7 @@ void Tape::before_write(int index) {
 void Tape::take_snapshot(Value& value) try {
   if (manager.is_dry() || value.snapshot || !value.resident || value.resident.device() != device) return;
   const size_t nbytes = value.resident.nbytes();
-  if (value.read.end <= nbytes) value.snapshot.emplace(value.resident, value.read);
+  if (value.read.end <= nbytes) value.snapshot.emplace(value.resident, value.read, budget.folder);
 } catch (const std::system_error&) {
   // No room on the disk. The writer must not fail for that, and reading the value will raise.
 }

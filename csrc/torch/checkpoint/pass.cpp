@@ -72,8 +72,9 @@ bool Pass::will_read(int value) const {
   return found != last_stop_to_read_.end() && found->second >= stop_ + arrived_;
 }
 
-std::vector<int> Pass::buffers_held_by_program() const {
+std::vector<int> Pass::buffers_held_by_program() {
   std::lock_guard lock(locks::residency);
+  tape.saved_objects.release_dropped();
   std::vector<int> held;
   for (size_t index = 0; index < tape.buffers.size(); ++index) {
     const Buffer& buffer = tape.buffers[index];
@@ -117,7 +118,8 @@ std::shared_ptr<Readings> Pass::follow(std::shared_ptr<const Schedule> schedule)
         if (!value.fixed()) continue;
         last_stop_to_read_[operand.value] = stop;
         // The forward pass followed a plan that did not run this again.
-        if (tape.device.is_cpu() && !value.in_doubt && !tape.buffers[value.buffer].is_touched())
+        const Buffer& buffer = tape.buffers[value.buffer];
+        if (tape.may_be_written_unseen(buffer) && !value.in_doubt && !buffer.is_touched())
           tape.take_digest(operand, false);
       }
     }
@@ -229,10 +231,10 @@ Saved::Saved(std::shared_ptr<Pass> pass, const at::Tensor& tensor)
   const int buffer = pass_->recorder && !pass_->recorder->stopped() ? pass_->recorder->save(tensor) : -1;
   if (is_dense(tensor)) shape_ = Shape::of(tensor);
   if (buffer < 0) {
-    // Not the tensor itself, which may be the result of the node that saves it.
-    kept_ = tensor.requires_grad() && !tensor.is_leaf() ? tensor.tensor_data() : tensor;
+    kept_ = is_saved_as_object(tensor) ? tensor : tensor.tensor_data();
     return;
   }
+  if (is_saved_as_object(tensor)) object_ = pass_->tape.saved_objects.add(tensor);
   slot_ = pass_->tape.slots.size();
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();
   pass_->tape.slots.push_back({buffer, int64_t(at::sequence_number::peek()) - 1, fractional});
@@ -241,6 +243,7 @@ Saved::Saved(std::shared_ptr<Pass> pass, const at::Tensor& tensor)
 Saved::~Saved() {
   if (slot_ < 0) return;
   std::lock_guard lock(locks::residency);
+  object_.reset();
   Tape& tape = pass_->tape;
   tape.slots[slot_].alive = false;
   Buffer& buffer = tape.buffers[tape.slots[slot_].buffer];
@@ -272,6 +275,7 @@ at::Tensor Saved::unpack() {
                : kept_;
   }
   auto tensor = shape_->over(pass_->unpack(slot_));
+  if (object_ && object_->is_rebound()) return object_->tensor;
   tensor.unsafeGetTensorImpl()->set_version_counter(counter_);
   return tensor;
 }

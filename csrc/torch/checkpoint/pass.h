@@ -45,7 +45,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   // The values that a schedule can start from: those in memory, and those that are offloaded.
   std::vector<int> resident_values() const;
   std::vector<int> offloaded_values() const;
-  std::vector<int> buffers_held_by_program() const;
+  std::vector<int> buffers_held_by_program();
   // Moves logits that are held whole off the device, if their gradients can be split. Returns the smallest's bytes.
   std::optional<int64_t> move_logits_out();
   // Drops all that the schedule does not start from.
@@ -93,7 +93,8 @@ class Saved {
  private:
   std::shared_ptr<Pass> pass_;
   int slot_ = -1;
-  at::Tensor kept_;
+  at::Tensor kept_;                      // If it has no slot.
+  std::shared_ptr<SavedObject> object_;  // Beside a slot.
   std::optional<Shape> shape_;
   c10::VariableVersion counter_;
   uint32_t version_;

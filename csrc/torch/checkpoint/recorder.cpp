@@ -68,6 +68,7 @@ pieces::Room Recorder::room() const {
 bool Recorder::has_foreign_hooks() { return at::SavedTensorDefaultHooks::get_tls_state().stack.size() > 1; }
 
 void Recorder::catch_up() {
+  tape_.saved_objects.release_dropped();
   for (int index : std::exchange(just_written_, {}))
     tape_.buffers[index].versions = tape_.buffers[index].count_versions();
   notice_emptied();
@@ -243,7 +244,9 @@ void Recorder::intercept(const ops::Intercepted& call) {
   warm_up(call, facts, op.shapes);
   tape_.meter.take_peak();
   const int64_t before = tape_.meter.current();
-  lock.unlock();
+  // An accelerator's generator cannot be held while a kernel draws, so other passes are kept from drawing instead.
+  const bool draws_on_accelerator = facts.random && op.repeatable && op.call.random->generator.device().is_cuda();
+  if (!draws_on_accelerator) lock.unlock();
   // A dispatch mode would need the GIL while the generator is locked.
   if (facts.random && op.repeatable && op.call.random->generator.device().is_cpu() && tape_.device.is_cpu() &&
       !op.under_dispatch_mode) {
@@ -257,7 +260,8 @@ void Recorder::intercept(const ops::Intercepted& call) {
   } else {
     call.run();
   }
-  lock.lock();
+  if (!draws_on_accelerator) lock.lock();
+  if (draws_on_accelerator && !tape_.manager.is_dry()) op.call.note_end_of_draws();
   op.workspace = tape_.meter.take_peak() - before;
 
   const auto results = ops::results_of(handle, call.stack);

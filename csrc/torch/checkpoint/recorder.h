@@ -60,6 +60,7 @@ class Recorder final : ops::Interceptor {
   std::vector<int> just_written_;   // Autograd counts a write after the kernel has returned.
   std::vector<int> fixed_sources_;  // Values.
   int64_t working_set_ = 0;         // The most that the program itself has held at an operator.
+  size_t copied_inputs_ = 0;        // Bytes.
   bool emptied_ = false, seeded_rnn_dropout_ = false;
   std::vector<std::function<void()>> undo_;
   writes::Backup backup_;

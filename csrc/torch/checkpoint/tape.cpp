@@ -5,6 +5,7 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <map>
 #include <set>
@@ -97,7 +98,9 @@ void Tape::prefetch(int index) {
   if (value.resident || !value.home.value) return;
   manager.allocate(budget, value, value.home.value->nbytes);
   held_bytes += value.resident.nbytes();
+  auto forget_a_failed_fetch = c10::make_scope_exit([&] { drop(index); });
   manager.fetch(budget, value, /*urgent=*/false);
+  forget_a_failed_fetch.release();
 }
 
 void Tape::fix(Buffer& buffer) {

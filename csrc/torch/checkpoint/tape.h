@@ -9,7 +9,7 @@
 #include <functional>
 #include <unordered_map>
 
-#include "torch/checkpoint/call.h"
+#include "torch/checkpoint/saved_objects.h"
 #include "torch/locks.h"
 #include "torch/meter/meter.h"
 #include "torch/ops/below_autograd.h"
@@ -112,6 +112,8 @@ struct Tape {
 
   // From now on, a write to the buffer's storage that the recorder does not see is noticed.
   void watch(int buffer, const at::Tensor& alias);
+  // Whether someone may have had its address since before the watch began.
+  bool may_be_written_unseen(const Buffer& buffer) const { return device.is_cpu() || !buffer.ours(); }
   // Keeps a fixed value as it is now, for the operators that read it.
   void take_snapshot(Value& value);
   void take_digest(Operand& operand, bool may_have_changed);
@@ -140,6 +142,7 @@ struct Tape {
   std::vector<Value> values;
   std::vector<Op> ops;
   std::vector<SavedSlot> slots;
+  SavedObjects saved_objects;
   std::unordered_map<const c10::StorageImpl*, int> buffer_of;
   int64_t held_bytes = 0;
   bool multiplies_matrices = false;

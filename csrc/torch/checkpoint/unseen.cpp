@@ -7,6 +7,7 @@ namespace {
 
 // Storages are emptied right after their last use, so only the latest need watching.
 constexpr size_t kWatchedSources = 32;
+constexpr size_t kMostCopiedInputs = 256 << 10;  // Bytes.
 
 }  // namespace
 
@@ -95,9 +96,17 @@ void Recorder::guard(Operand& operand, bool will_run_again) {
   if (!value.resident) return;
   // Such as a NumPy array's memory, which its owner writes without asking.
   const bool is_foreign = !value.resident.resizable() && !buffer.differentiable;
-  if (is_foreign && buffer.nbytes <= writes::Snapshot::kLargestOnDevice) return tape_.take_snapshot(value);
+  if (is_foreign && buffer.nbytes <= writes::Snapshot::kLargestOnDevice) tape_.take_snapshot(value);
+  // Comparing digests on an accelerator makes the host wait, so a few small inputs are copied there instead.
+  if (!tape_.device.is_cpu() && !buffer.ours() && !buffer.differentiable && !value.snapshot &&
+      buffer.nbytes <= writes::Snapshot::kLargestOnDevice && copied_inputs_ + buffer.nbytes <= kMostCopiedInputs &&
+      !lazy::is_offloaded(lazy::bytes_of(value.resident))) {
+    copied_inputs_ += buffer.nbytes;
+    tape_.take_snapshot(value);
+  }
   const bool is_watched = writes::kTorchHasHook && buffer.watch && buffer.watch->is_hooked();
-  if (is_foreign || !is_watched || (will_run_again && tape_.device.is_cpu())) tape_.take_digest(operand, is_foreign);
+  if (is_foreign || !is_watched || (will_run_again && tape_.may_be_written_unseen(buffer)))
+    tape_.take_digest(operand, is_foreign);
 }
 
 // A fixed value is read again as it then is, so nothing unseen may be about to write it.

@@ -5,8 +5,7 @@
 
 #include <deque>
 
-#include "torch/data/children.h"
-#include "torch/fork.h"
+#include "core/forks.h"
 #include "torch/geometry.h"
 #include "torch/locks.h"
 #include "torch/pinned/host_allocator.h"
@@ -17,8 +16,6 @@ namespace {
 
 // Smaller blocks are copied out. That costs little, and a label that is kept then holds no slab.
 constexpr int64_t kSmallestLentBlock = 64 << 10;
-
-int open_readers = 0;
 
 c10::Storage map_storage(int descriptor, int64_t offset, size_t size) {
   auto unmap = [size](void* memory) { munmap(memory, size); };
@@ -34,36 +31,36 @@ class Returns {
   Returns(int descriptor, int workers) : unposted_(workers) {
     for (int worker = 0; worker < workers; ++worker)
       mailboxes_.push_back(map_storage(descriptor, worker * kRegionBytes, kMailboxBytes));
-    std::lock_guard lock(locks::children);
-    ++open_readers;
+    std::lock_guard lock(forks::lock);
+    forks::add_users(1);
   }
 
   // Returns the ticket to give the block back with.
   uint64_t lend() {
-    std::lock_guard lock(locks::children);
+    std::lock_guard lock(forks::lock);
     ++lent_;
-    children::add_visible(1);
-    return fork::count();
+    forks::add_visible(1);
+    return forks::count();
   }
 
   void give_back(int64_t offset, uint64_t ticket) {
-    if (fork::process() != owner_) return;
-    std::lock_guard lock(locks::children);
+    if (forks::process() != owner_) return;
+    std::lock_guard lock(forks::lock);
     if (mailboxes_.empty()) return;
     --lent_;
-    children::add_visible(-1);
-    if (children::any_alive(ticket, fork::count())) {
-      seen_by_children_[{ticket, fork::count()}].push_back(offset);
+    forks::add_visible(-1);
+    if (forks::any_alive(ticket, forks::count())) {
+      seen_by_children_[{ticket, forks::count()}].push_back(offset);
     } else {
       post(offset);
     }
   }
 
   void catch_up() {
-    std::lock_guard lock(locks::children);
-    children::prune(/*all=*/false);
+    std::lock_guard lock(forks::lock);
+    forks::forget_ended();
     std::erase_if(seen_by_children_, [&](const auto& entry) {
-      if (children::any_alive(entry.first.first, entry.first.second)) return false;
+      if (forks::any_alive(entry.first.first, entry.first.second)) return false;
       for (int64_t offset : entry.second) post(offset);
       return true;
     });
@@ -71,11 +68,11 @@ class Returns {
   }
 
   void close() {
-    if (fork::process() != owner_) return;
-    std::lock_guard lock(locks::children);
+    if (forks::process() != owner_) return;
+    std::lock_guard lock(forks::lock);
     mailboxes_.clear();
-    children::add_visible(-lent_);
-    children::prune(/*all=*/--open_readers == 0);
+    forks::add_visible(-lent_);
+    forks::add_users(-1);
   }
 
  private:
@@ -89,7 +86,7 @@ class Returns {
     for (auto& queue = unposted_[worker]; !queue.empty() && mailbox.post(queue.front());) queue.pop_front();
   }
 
-  const uint64_t owner_ = fork::process();
+  const uint64_t owner_ = forks::process();
   std::vector<c10::Storage> mailboxes_;
   std::vector<std::deque<int64_t>> unposted_;
   std::map<std::pair<uint64_t, uint64_t>, std::vector<int64_t>> seen_by_children_;

@@ -5,9 +5,9 @@
 
 #include <set>
 
+#include "core/forks.h"
 #include "torch/compat.h"
 #include "torch/dry_run/placeholders.h"
-#include "torch/fork.h"
 #include "torch/lazy/tensor.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/keys.h"
@@ -138,7 +138,7 @@ void start_intercepting(Handler handler, bool all_of_cuda) {
           interception.factories.emplace(name, op->getComputedKernelForDispatchKey(kKey));
   interception.handler = new Handler(std::move(handler));
   interception.all_of_cuda = all_of_cuda;
-  interception.process = fork::process();
+  interception.process = forks::process();
   interception.fallback_origin = fallback.debug;
   compat::WithoutWarnings overriding_is_meant;
   set_fallback(c10::KernelFunction::makeFromBoxedFunction<&kernel<false>>(), "torch-memkit");
@@ -157,7 +157,7 @@ void stop_intercepting() {
 
 // A DataLoader's forked worker makes real batches.
 bool intercepts_this_thread() {
-  return is_dry_thread && interception.active && interception.process == fork::process();
+  return is_dry_thread && interception.active && interception.process == forks::process();
 }
 
 }  // namespace memkit::dry_run

@@ -141,10 +141,18 @@ void end() {
   std::erase_if(state.known, [](const auto& item) { return !(item.second.flags & kLeftOver); });
 }
 
-bool has_leftovers() {
+std::vector<std::pair<uintptr_t, uintptr_t>> made_up_spans() {
+  std::vector<c10::intrusive_ptr<c10::StorageImpl>> alive;  // Dropped after the lock, which freeing one takes.
+  std::vector<std::pair<uintptr_t, uintptr_t>> spans;
   std::lock_guard lock(locks::watchers);
-  forget_expired();
-  return !state.known.empty();
+  for (const auto& [address, known] : state.known) {
+    if (!(known.flags & kMadeUp)) continue;
+    const auto& storage = alive.emplace_back(known.storage.lock());
+    if (!storage || !storage->device().is_cpu()) continue;
+    const auto begin = reinterpret_cast<uintptr_t>(storage->_mutable_data_ptr_no_checks().get());
+    if (begin) spans.emplace_back(begin, begin + storage->nbytes());
+  }
+  return spans;
 }
 
 at::Tensor make(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype, c10::Device device) {

@@ -13,7 +13,8 @@ namespace memkit::dry_run {
 void begin(int64_t capacity);
 // The placeholders that are left raise from now on, when their bytes are asked for.
 void end();
-bool has_leftovers();
+// Where the CPU's storages with made-up values begin and end.
+std::vector<std::pair<uintptr_t, uintptr_t>> made_up_spans();
 
 // With zeros for bytes. It is reported to meters and trackers as torch's allocator for that device would report it.
 at::Tensor make(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype, c10::Device device);
@@ -34,6 +35,7 @@ enum Flag : uint8_t {
   kBorn = 2,      // In the dry run.
   kMadeUp = 4,    // Its values are not those of the real run.
   kLeftOver = 8,  // From a dry run that has ended.
+  kChosen = 16,   // Made up, but so that shapes can be taken from it. See `dry_run/_choices.py`.
 };
 
 // Of the tensor's storage. They are only ever added. Returns all that it now has.

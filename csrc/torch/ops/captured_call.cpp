@@ -60,7 +60,12 @@ BackendSettings BackendSettings::current() {
                            context.deterministicAlgorithms(),
                            context.deterministicAlgorithmsWarnOnly(),
                            c10::get_default_dtype_as_scalartype(),
-                           {}};
+                           {},
+                           context.blasPreferredBackend(),
+                           context.allowFP16ReductionCuBLAS(),
+                           context.allowBF16ReductionCuBLAS(),
+                           context.allowFP16AccumulationCuBLAS(),
+                           context.allowFP16ReductionCPU()};
   for (size_t i = 0; i < kPrecisions.size(); ++i)
     settings.precision[i] = context.float32Precision(kPrecisions[i].first, kPrecisions[i].second);
   return settings;
@@ -77,6 +82,16 @@ void BackendSettings::apply(const BackendSettings& now) const {
   for (size_t i = 0; i < kPrecisions.size(); ++i)
     if (precision[i] != now.precision[i])
       context.setFloat32Precision(kPrecisions[i].first, kPrecisions[i].second, precision[i]);
+  auto set_reduction = [&](auto set, at::CuBLASReductionOption option) {
+    (context.*set)(option == at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK,
+                   option != at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK);
+  };
+  if (blas != now.blas) context.setBlasPreferredBackend(blas);
+  if (half_reduction != now.half_reduction) set_reduction(&at::Context::setAllowFP16ReductionCuBLAS, half_reduction);
+  if (bfloat16_reduction != now.bfloat16_reduction)
+    set_reduction(&at::Context::setAllowBF16ReductionCuBLAS, bfloat16_reduction);
+  if (half_accumulation != now.half_accumulation) context.setAllowFP16AccumulationCuBLAS(half_accumulation);
+  if (half_reduction_on_cpu != now.half_reduction_on_cpu) context.setAllowFP16ReductionCPU(half_reduction_on_cpu);
 }
 
 Settings Settings::current(c10::DeviceType device) {
@@ -128,9 +143,9 @@ void CapturedCall::run(Arguments& stack) const {
   SettingsGuard as_they_were(settings);
   compat::WithoutWarnings seen_the_first_time;
   // An operator that takes no generator, such as fused dropout, can only be given its numbers through the default one.
-  at::Generator outer_state;
+  at::Generator outer_state, own = random ? random->before.clone() : at::Generator();
   if (random && random->argument) {
-    stack[*random->argument] = random->before.clone();
+    stack[*random->argument] = own;
   } else if (random && random->draws_inside) {
     auto draw = [&](const Intercepted& inner, c10::IValue& generator) {
       generator = random->before.clone(), inner.run();
@@ -139,13 +154,17 @@ void CapturedCall::run(Arguments& stack) const {
     InterceptGuard guard(&draws);
     return op.callBoxed(stack);
   } else if (random) {
-    outer_state = exchange_state(random->generator, random->before.clone());
+    outer_state = exchange_state(random->generator, own);
   }
   auto restore_generator = c10::make_scope_exit([&] {
     if (outer_state.defined()) exchange_state(random->generator, outer_state);
   });
   // From the top, so that profilers and FLOP counters see the work.
   op.callBoxed(stack);
+  TORCH_CHECK(!random || !random->last_offset || own.get_offset() == *random->last_offset, "memkit cannot run ",
+              op.operator_name(),
+              " again with the same random numbers: another thread drew from the GPU's generator "
+              "at the same moment. Give that thread a generator of its own.");
 }
 
 }  // namespace memkit::ops

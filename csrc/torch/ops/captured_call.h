@@ -15,10 +15,14 @@ namespace memkit::ops {
 struct BackendSettings {
   static BackendSettings current();
   void apply(const BackendSettings& now) const;
+  bool operator==(const BackendSettings&) const = default;
 
   bool mkldnn, cudnn, cudnn_benchmark, cudnn_deterministic, deterministic, warn_only;
   c10::ScalarType default_dtype;
   std::array<at::Float32Precision, 4> precision;
+  at::BlasBackend blas;
+  at::CuBLASReductionOption half_reduction, bfloat16_reduction;
+  bool half_accumulation, half_reduction_on_cpu;
 };
 
 // All but its arguments that decides an operator's bits.
@@ -48,10 +52,11 @@ class SettingsGuard {
 };
 
 struct RandomState {
-  std::optional<size_t> argument;  // Where the operator takes its generator, if it takes one.
-  at::Generator generator;         // The one that it drew from.
-  at::Generator before;            // A private copy of that, from just before the call.
-  bool draws_inside = false;       // Through another operator, which can be handed the copy.
+  std::optional<size_t> argument;         // Where the operator takes its generator, if it takes one.
+  at::Generator generator;                // The one that it drew from.
+  at::Generator before;                   // A private copy of that, from just before the call.
+  bool draws_inside = false;              // Through another operator, which can be handed the copy.
+  std::optional<uint64_t> last_offset{};  // Of a CUDA generator, just after the call.
 };
 
 struct CapturedCall {
@@ -63,6 +68,8 @@ struct CapturedCall {
   // Runs a random ATen operator on the CPU for the first time, so that no other thread draws between the copy of the
   // generator and its own draws. False if it drew more than once, and so cannot be made again.
   bool draw_first(const Intercepted& call);
+  // After the first run on CUDA. `run` then raises if another thread has drawn in the middle of either run.
+  void note_end_of_draws() { random->last_offset = random->generator.get_offset(); }
   // Takes a copy of `arguments` with the tensors put back, and leaves the results in it. No generator moves.
   void run(Arguments& stack) const;
 

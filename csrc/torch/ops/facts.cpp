@@ -81,8 +81,8 @@ Facts::Facts(const c10::OperatorHandle& op) {
   has_outside_state_ = !(name.starts_with("aten::") || name.starts_with("memkit::")) || has("has_outside_state") ||
                        op.hasTag(at::Tag::nondeterministic_bitwise);
   races_on_indices_ = has("races_on_indices");
-  races_on_accelerator_ = has("races_on_accelerator") || name.find("backward") != name.npos ||
-                          (has("convolves") && name.find("transpose") != name.npos);
+  repeats_on_accelerator_ =
+      (op.hasTag(at::Tag::pointwise) || has("repeats_on_accelerator")) && name.find("backward") == name.npos;
   scans_ = has("scans");
   convolves_ = has("convolves");
   training_ = argument_named(schema, {"training", "train", "use_input_stats"});
@@ -112,7 +112,7 @@ bool Facts::repeats(c10::ArrayRef<c10::IValue> arguments, c10::Device device) co
   if (device.is_cpu()) return true;
   if (scans_) return c10::isIntegralType(arguments[0].toTensor().scalar_type(), /*includeBool=*/true);
   if (convolves_ && transposed_ && arguments[*transposed_].toBool()) return context.deterministicCuDNN();
-  return !races_on_accelerator_;
+  return repeats_on_accelerator_;
 }
 
 bool Facts::searches_for_algorithm(c10::Device device) const {

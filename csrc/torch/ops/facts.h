@@ -34,7 +34,7 @@ class Facts {
 
   std::vector<Write> writes_;
   std::optional<size_t> training_, transposed_, indices_;  // Arguments.
-  bool has_outside_state_, races_on_indices_, races_on_accelerator_, scans_, convolves_;
+  bool has_outside_state_, races_on_indices_, repeats_on_accelerator_, scans_, convolves_;
 };
 
 const Facts& facts_of(const c10::OperatorHandle& op);

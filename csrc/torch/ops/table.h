@@ -37,18 +37,37 @@ reads_only_elements:
   _local_scalar_dense equal any all sum mean std var max min amax amin aminmax argmax argmin linalg_vector_norm
   mm mv addmm dot
 
-# --- Whether a second run gives the same bits. The lists follow `torch.use_deterministic_algorithms`.
+# --- Whether a second run gives the same bits.
 
 # It depends on more than its arguments and a generator.
 has_outside_state: _cudnn_rnn* miopen_rnn* _cudnn_init_dropout_state from_file
 # Where indices repeat, threads race. On the CPU too.
 races_on_indices: index_put+ _index_put_impl+ _unsafe_index_put put+ index_copy+ max_unpool*
-# On an accelerator, atomic additions or ties land in any order. So they do in most operators named "backward".
-races_on_accelerator:
-  index_add+ index_reduce+ scatter* bincount histc median.dim median.dim_values nanmedian.dim nanmedian.dim_values
-  kthvalue nll_loss_forward nll_loss2d_forward
-# The same, but only for floating-point numbers.
-scans: cumsum+ cumprod+ logcumsumexp _logcumsumexp
+# On an accelerator many kernels add, or settle ties, in the order in which their threads happen to finish, and torch's
+# own list of those is not complete: it lacks `topk`. So there, only pointwise operators and the following run again.
+# A name with "backward" in it never counts.
+repeats_on_accelerator:
+  empty* new_empty* zeros* ones* full* new_zeros new_ones new_full arange linspace logspace eye scalar_tensor
+  rand rand_like randn randn_like randint randint_like normal+ uniform_ random_ bernoulli+ exponential_ native_dropout
+  fill+ zero_ copy+ clone _to_copy lift_fresh_copy _unsafe_view unsafe_split* cat stack repeat flip roll tril+ triu+
+  diag_embed pixel_shuffle pixel_unshuffle channel_shuffle constant_pad_nd reflection_pad* replication_pad* im2col col2im
+  slice_scatter select_scatter embedding index _unsafe_index index_select gather take index_fill+ masked_fill+
+  masked_scatter+ masked_select nonzero repeat_interleave searchsorted bucketize isin sort where
+  sum nansum mean prod var var_mean std std_mean max min amax amin aminmax argmax argmin all any count_nonzero
+  logsumexp norm linalg_vector_norm _softmax _log_softmax _safe_softmax _masked_softmax
+  native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit* _batch_norm_* cudnn_batch_norm
+  miopen_batch_norm _fused_rms_norm _weight_norm_interface
+  mm addmm+ _addmm_activation bmm baddbmm+ addbmm+ mv addmv+ dot vdot addr+ _scaled_mm* _grouped_mm _int_mm _trilinear
+  _cdist_forward _euclidean_dist linalg_cross _fft_r2c _fft_c2r _fft_c2c
+  _scaled_dot_product_* _flash_attention_forward _efficient_attention_forward _cudnn_attention_forward
+  convolution _convolution cudnn_convolution miopen_convolution _conv_depthwise2d conv_depthwise3d
+  max_pool* avg_pool* adaptive_max_pool* _adaptive_avg_pool* upsample_* _upsample_* grid_sampler_* cudnn_grid_sampler
+  affine_grid_generator _thnn_fused_lstm_cell _thnn_fused_gru_cell
+  gelu+ glu elu+ celu+ leaky_relu+ _prelu_kernel hardtanh+ hardsigmoid+ hardswish+ hardshrink softshrink softplus mish+
+  silu+ threshold+ log_sigmoid_forward rsub floor_divide+ complex polar
+  mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
+# It repeats there only for integers.
+scans: cumsum+ cumprod+
 # cuDNN chooses its algorithm.
 convolves: convolution _convolution cudnn_convolution* miopen_convolution*
 # cuBLAS runs it, and takes a workspace.
@@ -67,7 +86,7 @@ rounds_anywhere:
   _foreach_zero_ _foreach_copy_ _foreach_mul+ _foreach_neg+
 # Pointwise, and met between a head and its loss. Whether it rounds alike everywhere is tried on each call.
 follows_logits: add+ sub+ rsub mul+ div+ neg+ tanh+ tanh_backward exp+ clamp+ clone _to_copy
-# Over its last dimension, it handles each row by itself, in an order that only the row's length decides.
+# Over its last dimension, it handles each row by itself, in an order that the row's length and address decide.
 keeps_rows: _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data
 picks_from_rows: gather. argmax. argmin. max.dim min.dim amax. amin.
 # The same, but the count of rows may decide the order.

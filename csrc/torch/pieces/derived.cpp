@@ -9,6 +9,17 @@
 namespace memkit::pieces {
 namespace {
 
+// So many elements fill a whole number of a kernel's widest loads, in every type of two bytes or more.
+constexpr int64_t kAlignedElements = 8;
+
+at::Tensor dense_at(const at::Tensor& tile, int64_t offset) {
+  if (tile.is_contiguous() && tile.storage_offset() % kAlignedElements == offset) return tile;
+  return at::empty({offset + tile.numel()}, tile.options())
+      .narrow(0, offset, tile.numel())
+      .view(tile.sizes())
+      .copy_(tile);
+}
+
 at::Tensor select_rows(const at::Tensor& tensor, const Rows& rows) {
   std::vector<at::Tensor> runs;
   for_each_run(rows, [&](int64_t first, int64_t length) { runs.push_back(tensor.narrow(0, rows[first], length)); });
@@ -45,7 +56,31 @@ void RowByRow::add_shape(size_t argument, const at::Tensor& like) {
   shape_only_ = argument;
 }
 
-std::vector<at::Tensor> RowByRow::run(const Rows& wanted, std::function<at::Tensor(size_t, at::Tensor)> change) const {
+void RowByRow::keep_alignment(c10::ArrayRef<c10::IValue> arguments) {
+  ops::for_each_tensor(arguments, [&](const at::Tensor& tensor, ops::Position position) {
+    // A kernel copies an operand that is not contiguous, to the start of new memory.
+    offsets_.emplace_back(position.argument, tensor.is_contiguous() ? tensor.storage_offset() % kAlignedElements : 0);
+    is_ragged_ = tensor.size(-1) % kAlignedElements != 0;
+  });
+}
+
+// Where rows differ in alignment, whole groups of them are computed. Each row then has the same place in its group as
+// it has in the whole, also in the kernel's own temporaries.
+std::vector<at::Tensor> RowByRow::run(const Rows& wanted, Change change) const {
+  if (!is_ragged_) return run_on_rows(wanted, change);
+  Rows computed, places;
+  for (int64_t row : wanted) {
+    const int64_t first = row - row % kAlignedElements, end = std::min(first + kAlignedElements, rows);
+    if (computed.empty() || computed.back() != end - 1)
+      for (int64_t member = first; member < end; ++member) computed.push_back(member);
+    places.push_back(int64_t(computed.size()) - (end - row));
+  }
+  auto results = run_on_rows(computed, change);
+  for (auto& result : results) result = select_rows(result, places);
+  return results;
+}
+
+std::vector<at::Tensor> RowByRow::run_on_rows(const Rows& wanted, const Change& change) const {
   auto stack = ops::copy_arguments(call.arguments);
   for (const auto& [argument, view] : views_) {
     const auto tile = view.read(wanted);
@@ -55,6 +90,7 @@ std::vector<at::Tensor> RowByRow::run(const Rows& wanted, std::function<at::Tens
   }
   for (const auto& [argument, tensor] : per_row_)
     stack[argument] = argument == shape_only_ ? tensor.narrow(0, 0, wanted.size()) : select_rows(tensor, wanted);
+  for (const auto& [argument, offset] : offsets_) stack[argument] = dense_at(stack[argument].toTensor(), offset);
   call.run(stack);
   std::vector<at::Tensor> results;
   ops::for_each_tensor(stack, [&](const at::Tensor& tensor, ops::Position) { results.push_back(tensor); });

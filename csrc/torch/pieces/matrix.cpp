@@ -1,5 +1,6 @@
 #include "torch/pieces/matrix.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
 #include "torch/current_stream.h"
@@ -16,8 +17,27 @@ c10::Storage bytes_of(const at::Tensor& dense) {
   return {c10::Storage::use_byte_size_t{}, dense.nbytes(), std::move(pointer)};
 }
 
-// Where it can, in the memory of the logits, each row once nothing needs that any more.
-at::Tensor compute_whole(const MatrixPtr& matrix) {
+// What is left of a matrix when computing it over its own logits has failed halfway.
+class PartlyWhole final : public Matrix {
+ public:
+  PartlyWhole(MatrixPtr rest, at::Tensor done) : Matrix(*rest), rest_(std::move(rest)), done_(std::move(done)) {
+    source_rows.assign(rows, -1);  // Nothing may be computed over the logits again.
+  }
+
+  at::Tensor read(const Rows& wanted) const override {
+    std::vector<at::Tensor> found;
+    for (int64_t row : wanted) found.push_back(row < done_.size(0) ? done_.narrow(0, row, 1) : rest_->read({row}));
+    return at::cat(found);
+  }
+
+ private:
+  const MatrixPtr rest_;
+  const at::Tensor done_;
+};
+
+// Where it can, in the memory of the logits, each row once nothing needs that any more. If that fails, `replace` gets a
+// matrix that still has all the values.
+at::Tensor compute_whole(const MatrixPtr matrix, c10::function_ref<void(MatrixPtr)> replace) {
   const auto logits = matrix->sources.size() == 1 ? matrix->sources[0] : std::dynamic_pointer_cast<Logits>(matrix);
   if (logits == matrix && logits->whole.defined()) return logits->give_up_whole();
   bool in_place =
@@ -31,10 +51,13 @@ at::Tensor compute_whole(const MatrixPtr& matrix) {
                               : at::empty(geometry.sizes, at::TensorOptions(matrix->dtype).device(matrix->device));
   if (in_place && !logits->away.value) logits->whole = room;
   const auto tiles = matrix->tiles();
-  for (size_t index = 0; index < tiles.count(); ++index) {
-    auto tile = matrix->read(span(tiles.first(index), tiles.size(index)));
-    whole.narrow(0, tiles.first(index), tiles.size(index)).copy_(tile.is_alias_of(whole) ? tile.clone() : tile);
-  }
+  for (size_t index = 0; index < tiles.count(); ++index) try {
+      auto tile = matrix->read(span(tiles.first(index), tiles.size(index)));
+      whole.narrow(0, tiles.first(index), tiles.size(index)).copy_(tile.is_alias_of(whole) ? tile.clone() : tile);
+    } catch (...) {
+      if (in_place && index > 0) replace(std::make_shared<PartlyWhole>(matrix, whole.narrow(0, 0, tiles.first(index))));
+      throw;
+    }
   if (in_place) logits->whole.reset();
   return whole;
 }
@@ -59,7 +82,7 @@ class InPieces final : public lazy::Provider {
     if (storage.has_bytes()) return;
     ops::BareKernels bare;
     Pretending pretending(is_dry_);
-    const auto bytes = compute_whole(matrix).storage();
+    const auto bytes = compute_whole(matrix, [this](MatrixPtr rest) { set(std::move(rest)); }).storage();
     storage.attach(std::move(bytes.mutable_data_ptr()));
     storage.keep_bytes();
     set(nullptr);

@@ -1,9 +1,7 @@
 #include "torch/pieces/product.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
@@ -15,14 +13,14 @@
 #include "torch/locks.h"
 #include "torch/meter/meter.h"
 #include "torch/ops/dispatch_modes.h"
+#include "torch/pieces/trial_numbers.h"
 #include "torch/transfer/engine.h"
 #include "torch/writes/digest.h"
 
 namespace memkit::pieces {
 namespace {
 
-constexpr int64_t kRandomNumbers = 65521;  // A prime, so that rows differ.
-constexpr int64_t kFewRows = 16;           // A product with no more reads its matrix once, as fast as memory allows.
+constexpr int64_t kFewRows = 16;  // A product with no more reads its matrix once, as fast as memory allows.
 
 size_t misalignment_of(const at::Tensor& tensor) {
   const auto* lazy = lazy::LazyStorage::of(tensor);
@@ -32,7 +30,8 @@ size_t misalignment_of(const at::Tensor& tensor) {
 std::string describe(const at::Tensor& tensor) {
   if (!tensor.defined()) return "";
   const size_t start = misalignment_of(tensor) + tensor.storage_offset() * tensor.itemsize();
-  return c10::str(tensor.sizes(), tensor.strides(), tensor.scalar_type(), tensor.device(), start % 64, ";");
+  return c10::str(tensor.sizes(), tensor.strides(), tensor.scalar_type(), tensor.device(), start % lazy::kAlignment,
+                  ";");
 }
 
 at::Tensor borrow(Geometry geometry, c10::Device device, size_t misalignment, const std::string& folder,
@@ -43,37 +42,36 @@ at::Tensor borrow(Geometry geometry, c10::Device device, size_t misalignment, co
                                        : lazy::allocate(nbytes, device));
 }
 
-at::Tensor random_like(const at::Tensor& tensor, int64_t seed, const std::string& folder, bool is_read_once = false) {
-  if (!tensor.defined()) return {};
-  const auto like = borrow(Geometry::of(tensor), tensor.device(), misalignment_of(tensor), folder, is_read_once);
-  const int64_t count = like.storage().nbytes() / like.itemsize(), period = std::min(count, kRandomNumbers);
-  const auto all = Geometry::contiguous({count}, like.scalar_type()).over(like.storage());
-  const auto numbers = random_numbers(period + seed, like.scalar_type()).narrow(0, seed, period).to(like.device());
-  all.narrow(0, 0, count / period * period).view({-1, period}).copy_(numbers);
-  all.narrow(0, count / period * period, count % period).copy_(numbers.narrow(0, 0, count % period));
-  return like;
+at::Tensor borrow_like(const at::Tensor& tensor, const std::string& folder, bool is_read_once = false) {
+  return borrow(Geometry::of(tensor), tensor.device(), misalignment_of(tensor), folder, is_read_once);
 }
 
-// With no room for it, there is no proof.
+// An expanded tensor can be written only once along each dimension that repeats.
+at::Tensor without_repeats(at::Tensor tensor) {
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+    if (tensor.stride(dim) == 0) tensor = tensor.narrow(dim, 0, 1);
+  return tensor;
+}
+
+// With no room for it there is no proof, and the next call tries again.
 bool prove(const std::string& claim, c10::Device device, c10::function_ref<bool()> holds) {
-  static auto& known = *new std::map<std::string, bool>;
+  static auto& known = *new std::map<std::string, std::vector<std::pair<ops::BackendSettings, bool>>>;
   if (Pretending::active) return true;
   std::lock_guard lock(locks::residency);
   const auto settings = ops::BackendSettings::current();
-  const auto& context = at::globalContext();
-  std::string key = c10::str(claim, at::get_num_threads(), settings.mkldnn, settings.deterministic,
-                             int(context.allowFP16ReductionCuBLAS()), int(context.allowBF16ReductionCuBLAS()));
-  for (auto precision : settings.precision) key += char('a' + int(precision));
-  if (const auto found = known.find(key); found != known.end()) return found->second;
+  auto& results = known[c10::str(claim, at::get_num_threads())];
+  for (const auto& [earlier_settings, result] : results)
+    if (earlier_settings == settings) return result;
   bool result = false;
   try {
     ops::BareKernels bare;
     meter::Meter::leave_out(device, [&] { result = holds(); });
+    results.emplace_back(settings, result);
   } catch (const c10::OutOfMemoryError&) {
   } catch (const std::system_error&) {
   }
   if (!device.is_cpu()) c10::getDeviceAllocator(device.type())->emptyCache();
-  return known[key] = result;
+  return result;
 }
 
 }  // namespace
@@ -84,11 +82,6 @@ at::Tensor hollow(const Geometry& geometry, c10::Device device, size_t misalignm
 }
 
 at::Tensor hollow(const at::Tensor& like) { return hollow(Geometry::of(like), like.device(), misalignment_of(like)); }
-
-at::Tensor random_numbers(int64_t count, c10::ScalarType dtype) {
-  ops::BareKernels bare;
-  return at::empty({count}, c10::kFloat).uniform_(-2, 2, at::detail::createCPUGenerator(1)).to(dtype);
-}
 
 at::Tensor as_piece(const std::string& name, c10::function_ref<at::Tensor()> compute) {
   if (!ops::is_under_dispatch_mode() || Pretending::active) return compute();
@@ -138,8 +131,14 @@ bool Product::splits_exactly(Split split, const Blocks& blocks, bool copies_bloc
   const auto claim = c10::str("mm", dim, copies_blocks, ";", blocks.size(0), ";", describe(bias), describe(a),
                               describe(b), beta.toDouble(), ";", alpha.toDouble(), ";");
   return prove(claim, a.device(), [&] {
-    const Product trial{random_like(bias, 0, folder), random_like(a, 1, folder),
-                        random_like(b, 777, folder, a.size(0) <= kFewRows), beta, alpha};
+    const Product trial{bias.defined() ? borrow_like(bias, folder) : bias, borrow_like(a, folder),
+                        borrow_like(b, folder, a.size(0) <= kFewRows), beta, alpha};
+    if (bias.defined()) {
+      const auto own = without_repeats(trial.bias);
+      own.copy_(wide_numbers(own.numel(), own.scalar_type(), 0));
+    }
+    fill_rows_in_pairs(without_repeats(trial.a), 1);
+    fill_rows_in_pairs(without_repeats(trial.b).t(), -1);
     auto whole = borrow(Geometry::contiguous({a.size(0), b.size(1)}, a.scalar_type()), a.device(), 0, folder);
     bias.defined() ? at::addmm_out(whole, trial.bias, trial.a, trial.b, beta, alpha)
                    : at::mm_out(whole, trial.a, trial.b);
@@ -156,15 +155,16 @@ bool Product::splits_exactly(Split split, const Blocks& blocks, bool copies_bloc
 bool sum_splits_exactly(const at::Tensor& like, Split split, const Blocks& blocks, const std::string& folder) {
   const int dim = split == Split::kColumns;
   return prove(c10::str("sum", dim, ";", blocks.size(0), ";", describe(like)), like.device(), [&] {
-    const auto trial = random_like(like, 0, folder);
+    const auto trial = borrow_like(like, folder);
+    const auto dense = trial.is_contiguous()
+                           ? trial
+                           : borrow(Geometry::contiguous(like.sizes(), like.scalar_type()), like.device(), 0, folder);
+    const auto matrix = dense.view({-1, like.size(-1)});
+    fill_rows_in_pairs(dim ? matrix.t() : matrix, -1);
+    if (!dense.is_same(trial)) trial.copy_(dense);
     std::vector<int64_t> leading(like.dim() - 1);
     std::iota(leading.begin(), leading.end(), 0);
     const auto whole = (dim ? trial.sum(leading) : trial.sum(-1)).flatten();
-    auto matrix =
-        trial.is_contiguous()
-            ? trial
-            : borrow(Geometry::contiguous(like.sizes(), like.scalar_type()), like.device(), 0, folder).copy_(trial);
-    matrix = matrix.view({-1, like.size(-1)});
     for (size_t index = 0; index < blocks.count(); ++index) {
       const int64_t first = blocks.first(index), size = blocks.size(index);
       if (!matrix.narrow(dim, first, size).clone().sum(1 - dim).equal(whole.narrow(0, first, size))) return false;

@@ -1,7 +1,7 @@
 // Matrix products and sums in blocks.
 //
 // A kernel chooses its arithmetic by shape, so a block may have other bits than it has in the whole. Nothing is
-// assumed: each split is tried once on the installed kernels, on random numbers of the very shapes and strides. That
+// assumed: each split is tried once on the installed kernels, on numbers of the very shapes and strides. That
 // needs the whole, whose room is borrowed outside any budget: from a mapped file on the CPU, and from free memory
 // elsewhere.
 #pragma once
@@ -65,8 +65,5 @@ bool sum_splits_exactly(const at::Tensor& like, Split split, const Blocks& block
 // A tensor for a proof to imitate: it has a layout and an alignment, and no bytes.
 at::Tensor hollow(const Geometry& geometry, c10::Device device, size_t misalignment = 0);
 at::Tensor hollow(const at::Tensor& like);
-
-// Always the same, and from no generator of the user's.
-at::Tensor random_numbers(int64_t count, c10::ScalarType dtype);
 
 }  // namespace memkit::pieces

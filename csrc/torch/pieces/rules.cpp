@@ -9,6 +9,7 @@
 #include "torch/ops/dispatch_modes.h"
 #include "torch/ops/facts.h"
 #include "torch/pieces/rule.h"
+#include "torch/pieces/trial_numbers.h"
 
 namespace memkit::pieces {
 
@@ -46,6 +47,9 @@ std::shared_ptr<RowByRow> Rule::start() const {
   auto matrix = std::make_shared<RowByRow>(op_, arguments_, *view_);
   if (const auto dim = index_of("dim"))
     matrix->call.arguments[*dim] = arguments_[*dim].isList() ? c10::IValue(std::vector<int64_t>{1}) : c10::IValue(1);
+  auto has = [&](const char* fact) { return ops::listed(fact, op_.operator_name()) != ops::Listed::kNo; };
+  if (!like_.is_cpu() && !Pretending::active && (has("keeps_rows") || has("sums_rows")))
+    matrix->keep_alignment(arguments_);
   return matrix;
 }
 
@@ -102,15 +106,19 @@ Results Rule::pointwise() const {
 bool Rule::rounds_alike(const RowByRow& matrix, bool into_real) const {
   if (into_real) return op_.operator_name().name == "aten::add_" && argument("alpha").toScalar().equal(1);
   ops::WithoutDispatchModes unseen;
-  auto dense = [](size_t argument, const at::Tensor& tile) {
-    return random_numbers(tile.numel() + argument, tile.scalar_type())
-        .narrow(0, argument, tile.numel())
-        .view(tile.sizes());
-  };
-  auto with_gaps = [&](size_t argument, const at::Tensor& tile) {
-    return at::empty({1, tile.numel(), 2}, tile.options()).select(2, 0).copy_(dense(argument, tile));
-  };
-  return matrix.run({0}, dense)[0].equal(matrix.run({0}, with_gaps)[0]);
+  // Narrow types hide most differences when they round, so each of their values is tried.
+  const int64_t count = like_.itemsize() == 2 ? 1 << 16 : 1;
+  for (int64_t first = 0; first < count; first += like_.size(-1)) {
+    auto dense = [&](size_t argument, const at::Tensor& tile) {
+      return pointwise_numbers(first + argument, tile.numel(), tile.scalar_type()).view(tile.sizes());
+    };
+    auto with_gaps = [&](size_t argument, const at::Tensor& tile) {
+      return at::empty({1, tile.numel(), 2}, tile.options()).select(2, 0).copy_(dense(argument, tile));
+    };
+    const auto in_vectors = matrix.run({0}, dense)[0], one_by_one = matrix.run({0}, with_gaps)[0];
+    if (!in_vectors.allclose(one_by_one, /*rtol=*/0, /*atol=*/0, /*equal_nan=*/true)) return false;
+  }
+  return true;
 }
 
 Results Rule::reduced() const {

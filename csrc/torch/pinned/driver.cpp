@@ -7,7 +7,7 @@
 
 #include <atomic>
 
-#include "torch/fork.h"
+#include "core/forks.h"
 
 namespace memkit::pinned {
 namespace {
@@ -58,9 +58,33 @@ bool is_capturing(c10::Stream stream) {
          status != 0;
 }
 
+void* address_on(c10::Device device, void* pinned) {
+  // As `cudaPointerAttributes`, with room for the fields that later versions add.
+  struct {
+    int type, device;
+    void *on_device, *on_host, *reserved[32];
+  } attributes{};
+  c10::DeviceGuard guard(device);
+  // ROCm has no such call, and one address for both sides.
+  if (!dlsym(RTLD_DEFAULT, "cudaPointerGetAttributes")) return pinned;
+  return runtime_call("cudaPointerGetAttributes", &attributes, pinned) ? attributes.on_device : nullptr;
+}
+
+bool has_virtual_memory(c10::Device device) {
+  constexpr unsigned kApiVersion = 12000;
+  constexpr int kVirtualMemoryManagementSupported = 102;
+  int (*get_attribute)(int*, int, int) = nullptr;
+  int status = 0, is_supported = 0;
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  return runtime_call("cudaGetDriverEntryPointByVersion", "cuDeviceGetAttribute", &get_attribute, kApiVersion, 0ULL,
+                      &status) &&
+         get_attribute && get_attribute(&is_supported, kVirtualMemoryManagementSupported, device.index()) == 0 &&
+         is_supported;
+}
+
 c10::Device device_with_context() {
   // Only a child of a process that got this far has lost CUDA.
-  if (cuda_process == kNobody) cuda_process = fork::process();
+  if (cuda_process == kNobody) cuda_process = forks::process();
   at::globalContext().lazyInitDevice(c10::kCUDA);
   c10::impl::VirtualGuardImpl backend(c10::kCUDA);
   const auto& hooks = at::globalContext().getAcceleratorHooksInterface(c10::kCUDA);
@@ -71,6 +95,6 @@ c10::Device device_with_context() {
   return current;
 }
 
-bool in_forked_child() { return cuda_process != kNobody && cuda_process != fork::process(); }
+bool in_forked_child() { return cuda_process != kNobody && cuda_process != forks::process(); }
 
 }  // namespace memkit::pinned

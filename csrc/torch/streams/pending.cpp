@@ -1,11 +1,10 @@
 #include "torch/streams/pending.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include "torch/compat.h"
 #include "torch/locks.h"
 #include "torch/pinned/host_allocator.h"
 #include "torch/streams/segments.h"
+#include "torch/writes/watch.h"
 
 namespace memkit::streams {
 namespace {
@@ -16,16 +15,12 @@ const c10::DataPtr& data_of(const c10::Storage& storage) {
 
 }  // namespace
 
-void leave_to_allocator(const c10::Storage& storage, c10::Stream stream) {
-  c10::impl::VirtualGuardImpl(storage.device_type()).recordDataPtrOnStream(data_of(storage), stream);
-}
-
 Pending::~Pending() {
   try {
     collect();
     for (auto& [impl, held] : live_) dead_.push_back(std::move(held));
     for (const auto& held : dead_)
-      for (auto stream : held.users) leave_to_allocator(held.storage, stream);
+      for (auto stream : held.users) writes::record_stream(held.storage, stream);
   } catch (const std::exception& error) {
     TORCH_WARN("stream_safe could not hand its tensors back to the allocator: ", error.what());
   }

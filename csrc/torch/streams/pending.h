@@ -14,9 +14,6 @@
 
 namespace memkit::streams {
 
-// Torch's `record_stream`.
-void leave_to_allocator(const c10::Storage& storage, c10::Stream stream);
-
 class Pending {
  public:
   explicit Pending(size_t bound) : bound_(bound) {}

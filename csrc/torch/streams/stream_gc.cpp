@@ -11,6 +11,7 @@
 #include "torch/current_stream.h"
 #include "torch/lazy/tensor.h"
 #include "torch/streams/pending.h"
+#include "torch/writes/watch.h"
 
 namespace memkit::streams {
 
@@ -48,7 +49,7 @@ const c10::Storage* device_storage(const at::Tensor& tensor) {
 }
 
 void record_device_use(const c10::Storage& storage, c10::Stream stream, Pending* pending) {
-  if (!pending || !pending->note_use(storage, stream)) leave_to_allocator(storage, stream);
+  if (!pending || !pending->note_use(storage, stream)) writes::record_stream(storage, stream);
 }
 
 void record_inputs(const c10::IValue& input, Pending* pending) {

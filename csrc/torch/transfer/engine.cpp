@@ -10,7 +10,6 @@
 #include <thread>
 
 #include "torch/current_stream.h"
-#include "torch/fork.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/evaluate.h"
 #include "torch/lazy/tensor.h"
@@ -57,14 +56,12 @@ void read_into(const lazy::ValuePtr& value, size_t offset, const c10::Storage& i
 std::string& default_folder = *new std::string;
 size_t pinned_share = SIZE_MAX;
 
-// A file lives as long as its extents. Each side of a fork writes to files of its own from then on.
+// A file lives as long as its extents.
 std::shared_ptr<ScratchFile> scratch(const std::string& folder) {
-  static auto& files = *new std::map<std::string, std::pair<std::weak_ptr<ScratchFile>, uint64_t>>;
+  static auto& files = *new std::map<std::string, std::weak_ptr<ScratchFile>>;
   const auto& place = folder.empty() ? default_folder : folder;
-  auto& [latest, forks] = files[place];
-  auto file = latest.lock();
-  if (!file || forks != fork::count()) latest = file = std::make_shared<ScratchFile>(place);
-  forks = fork::count();
+  auto file = files[place].lock();
+  if (!file || file->is_inherited()) files[place] = file = std::make_shared<ScratchFile>(place);
   return file;
 }
 
@@ -80,6 +77,13 @@ c10::Storage mapping_of(const lazy::Value& value, bool shared) {
   auto unmap = [pages, size, extent = value.extent](void*) { munmap(pages, size); };
   return {c10::Storage::use_byte_size_t{}, value.nbytes,
           c10::InefficientStdFunctionContext::makeDataPtr(pages + value.misalignment, unmap, c10::kCPU)};
+}
+
+// A page that cannot be read would otherwise end the process with SIGBUS, inside the kernel that touches it.
+void read_in(void* pages, size_t size) {
+  while (madvise(pages, size, kPopulateRead) != 0 && errno != EINVAL)
+    if (errno != EINTR)
+      throw std::system_error(errno == EFAULT ? EIO : errno, std::generic_category(), "cannot read a temporary file");
 }
 
 void wait_for(const Transfers& transfers) {
@@ -136,7 +140,7 @@ Transfer Engine::copy(const c10::Storage& from, size_t from_offset, const c10::S
   const auto stream = to.device().is_cpu() ? download_ : upload_;
   const size_t nbytes = (to.device().is_cpu() ? from : to).nbytes();
   ops::BareKernels bare;
-  for (const auto& earlier : after) earlier.order_before(stream);
+  for (const auto& earlier : after) earlier.order_before_unless_failed(stream);
   c10::StreamGuard guard(stream);
   auto part = [&](size_t offset) { return Geometry::contiguous({0}, c10::kByte).elements(offset, offset + nbytes); };
   part(to_offset).over(to).copy_(part(from_offset).over(from), /*non_blocking=*/true);
@@ -169,10 +173,15 @@ Transfer Engine::fetch(const Stored& from, const c10::Storage& into, Transfers a
     auto read = [=] { return wait_for(after), from.written.wait(), read_into(value, offset, into), Transfer(); };
     return urgent ? read() : Transfer::in_background(read);
   }
-  after.push_back(from.written);
   // With no step, `bytes` is the value itself and not a cache entry, so it needs no lock.
-  if (!value->step && value->bytes) return copy(value->bytes, offset, into, 0, after);
-  return Transfer::in_background([=, this] { return stage_and_upload(value, offset, into, after); });
+  if (!value->step && value->bytes) {
+    from.written.order_before(upload_);
+    return copy(value->bytes, offset, into, 0, after);
+  }
+  return Transfer::in_background([=, this] {
+    from.written.wait();
+    return stage_and_upload(value, offset, into, after);
+  });
 }
 
 Stored Engine::new_home(size_t nbytes, size_t misalignment, const std::string& folder) {
@@ -221,7 +230,7 @@ std::pair<c10::Storage, Transfer> Engine::map(const Stored& from, Transfers afte
   auto read = [=, written = from.written, start = from.value->misalignment] {
     wait_for(after);
     written.wait();
-    madvise(static_cast<char*>(bytes.mutable_data()) - start, start + bytes.nbytes(), kPopulateRead);
+    read_in(static_cast<char*>(bytes.mutable_data()) - start, start + bytes.nbytes());
     return Transfer();
   };
   return {bytes, urgent ? read() : Transfer::in_background(read)};

@@ -32,7 +32,7 @@ class Engine {
   // Into pinned memory.
   at::Tensor download(const at::Tensor& tensor) const;
 
-  // Storages, under `locks::residency`. These start once `after` has ended.
+  // Storages, under `locks::residency`. These start once `after` has ended, whether it has failed or not.
 
   // Fills `into` from `offset` on. With `urgent`, the caller has nothing else to do meanwhile.
   Transfer fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, size_t offset = 0);

@@ -4,7 +4,7 @@
 
 #include <future>
 
-#include "torch/fork.h"
+#include "core/forks.h"
 #include "torch/locks.h"
 
 namespace memkit::transfer {
@@ -22,7 +22,7 @@ struct Transfer::Task {
   }
 
   Job job;
-  const uint64_t process = fork::process();
+  const uint64_t process = forks::process();
   Transfer queued{};
   std::exception_ptr error{};
   std::atomic<bool> done = false;
@@ -40,8 +40,8 @@ Transfer Transfer::end_of(c10::Stream stream) {
 Transfer Transfer::in_background(Job job) {
   static c10::ThreadPool* thread = nullptr;
   static uint64_t owner = 0;
-  if (!thread || owner != fork::process()) thread = new c10::ThreadPool(1);
-  owner = fork::process();
+  if (!thread || owner != forks::process()) thread = new c10::ThreadPool(1);
+  owner = forks::process();
   Transfer transfer;
   transfer.task_.reset(new Task{std::move(job)});
   thread->run([task = transfer.task_] {
@@ -53,7 +53,7 @@ Transfer Transfer::in_background(Job job) {
 
 void Transfer::wait_for_host() const {
   if (!task_) return;
-  if (task_->process != fork::process()) {
+  if (task_->process != forks::process()) {
     // The thread stayed with the parent. Every job can run twice.
     if (!task_->done) task_->run();
   } else if (task_->finishing.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {

@@ -9,6 +9,7 @@
 #include "torch/current_stream.h"
 #include "torch/lazy/buffers.h"
 #include "torch/locks.h"
+#include "torch/pinned/driver.h"
 #include "torch/pinned/host_allocator.h"
 #include "torch/weights/offloader.h"
 #include "torch/writes/watch.h"
@@ -47,7 +48,7 @@ void Offloader::make_real(lazy::LazyStorage& storage) {
   if (!entry->buffer.resident) place(entry, /*urgent=*/true, /*overwrites=*/false);  // It is larger than the room.
   // Its new owner may use it on any stream.
   entry->buffer.arrival.wait();
-  entry->buffer.home.written.wait();
+  entry->buffer.home.written.order_before_unless_failed(current_stream(c10::kCPU));
   const auto bytes = entry->buffer.resident;
   if (bytes.use_count() == 2 && !bytes.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj()) {
     storage.attach(std::move(bytes.mutable_data_ptr()));
@@ -106,7 +107,11 @@ bool Offloader::lend(const EntryPtr& entry, lazy::LazyStorage& storage) {
       transfer::Engine::of(c10::kCPU).fetch(buffer.home, value->bytes, {}, /*urgent=*/true);
       buffer.home = {value};
     }
-    entry->lent = buffer.home.value->bytes;
+    const auto on_host = buffer.home.value->bytes;
+    void* address = pinned::address_on(device_, on_host.mutable_data());
+    if (!address) return false;
+    entry->lent = {c10::Storage::use_byte_size_t{}, entry->size,
+                   c10::InefficientStdFunctionContext::makeDataPtr(address, [on_host](void*) {}, device_)};
   }
   storage.attach({entry->lent.mutable_data(), device_});
   return true;

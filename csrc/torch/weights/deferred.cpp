@@ -6,8 +6,8 @@
 #include <ATen/ops/ones.h>
 #include <c10/util/ScopeExit.h>
 
+#include "core/forks.h"
 #include "torch/current_stream.h"
-#include "torch/fork.h"
 #include "torch/ops/facts.h"
 #include "torch/weights/offloader.h"
 #include "torch/writes/watch.h"
@@ -34,7 +34,7 @@ struct Batch {
   int threads;
   c10::Stream stream;
   Tails tails;
-  uint64_t process = fork::process();
+  uint64_t process = forks::process();
   std::deque<Step> steps{};
   std::vector<EntryPtr> entries{};
 };
@@ -89,6 +89,32 @@ at::Tensor run_step(const Batch::Step& step, c10::function_ref<at::Tensor(const 
   return result;
 }
 
+struct Trial {
+  at::Tensor result;
+  std::vector<std::pair<ops::Position, at::Tensor>> operands;
+};
+
+// For the step's errors, the type of its result, and the writes that it counts in each operand's version. Torch counts
+// those in another place for each kind of operator, so the trial passes through autograd as far as the caller would.
+Trial try_on_one_element(const Batch::Step& step, c10::Device device, c10::DispatchKeySet callers_excluded_keys) {
+  Trial trial;
+  for (const auto& operand : step.operands)
+    trial.operands.emplace_back(*operand.position, at::ones({1}, at::TensorOptions(operand.dtype).device(device)));
+  auto keys = c10::impl::tls_local_dispatch_key_set();
+  keys.excluded_ = keys.excluded_ - (c10::autograd_dispatch_keyset_with_ADInplaceOrView - callers_excluded_keys);
+  c10::impl::ForceDispatchKeyGuard through_autograd(keys);
+  trial.result = run_step(
+      step, [&](const Batch::Operand& operand) { return trial.operands[&operand - &step.operands[0]].second; });
+  return trial;
+}
+
+void count_writes(const lazy::Call& call, const Trial& trial) {
+  for (const auto& operand : call.operands)
+    for (const auto& [position, tried] : trial.operands)
+      if (position.argument == operand.position.argument && !operand.tensor.is_inference())
+        for (int64_t count = tried._version(); count > 0; --count) operand.tensor.unsafeGetTensorImpl()->bump_version();
+}
+
 // Elements [first, last) of `bytes_of`'s storages, which begin at element `origin`.
 void run_step(const Batch::Step& step, int64_t origin, int64_t first, int64_t last,
               c10::function_ref<c10::Storage(const EntryPtr&)> bytes_of) {
@@ -131,6 +157,7 @@ bool Offloader::defer(const lazy::Call& call) {
   const auto model = std::ranges::find_if(call.operands, &lazy::Operand::is_managed)->tensor;
   if (model.numel() < 2 || !model.is_non_overlapping_and_dense()) return false;
 
+  const auto callers_excluded_keys = c10::impl::tls_local_dispatch_key_set().excluded_;
   ops::BareKernels bare;
   Batch::Step step{{call.op, call.arguments(), device_.type()}, {}};
   step.call.settings.grad = step.call.settings.autocast = false;
@@ -144,8 +171,8 @@ bool Offloader::defer(const lazy::Call& call) {
       ops::put(step.call.arguments, operand.position, (tensor.dim() ? tensor.view(1) : tensor).clone());
       continue;
     }
-    if (tensor.sizes() != model.sizes() || tensor.strides() != model.strides() || tensor.device() != device_ ||
-        operand.has_recipe() || (entry && (entry->lent || tensor.nbytes() != entry->size)) ||
+    if (!lie_alike(tensor, model) || tensor.device() != device_ || operand.has_recipe() ||
+        (entry && (entry->lent || tensor.nbytes() != entry->size)) ||
         (operand.written && !lazy::Call::may_write(tensor)))
       return false;
     const bool overwrites = operand.written && (facts.overwrites || call.op.schema().name() == "aten::_foreach_copy_");
@@ -164,10 +191,8 @@ bool Offloader::defer(const lazy::Call& call) {
   const bool needs_no_loan = int64_t(bytes) <= room() && bytes <= options_.largest_own_need.value_or(bytes);
   if (must_run_now && needs_no_loan && !facts.makes_results) return false;
 
-  // On one element, for its errors and for the type of its result.
-  const auto trial = run_step(
-      step, [&](const Batch::Operand& operand) { return at::ones({1}, model.options().dtype(operand.dtype)); });
-  if (facts.makes_results && trial.dim() != 1) return false;
+  const auto trial = try_on_one_element(step, device_, callers_excluded_keys);
+  if (facts.makes_results && trial.result.dim() != 1) return false;
   for (const auto& operand : call.operands)
     if (really_writes(call, operand)) writes::announce(lazy::storage_of(operand.tensor));
 
@@ -186,7 +211,7 @@ bool Offloader::defer(const lazy::Call& call) {
   at::Tensor result;
   if (facts.makes_results) {
     auto geometry = Geometry::of(model);
-    geometry.dtype = trial.scalar_type();
+    geometry.dtype = trial.result.scalar_type();
     const auto storage = new_storage(model.numel() * geometry.itemsize());
     step.operands.push_back({std::nullopt, add_entry(storage, {}), {}, geometry.dtype, false, true});
     result = lazy::adopt(geometry.over(storage));
@@ -207,10 +232,7 @@ bool Offloader::defer(const lazy::Call& call) {
     catch_up(EntryPtr(batch->entries[0]));
   }
 
-  if (call.keys.has(c10::DispatchKey::ADInplaceOrView) && *tails != Tails::kAtTheEnd &&
-      !call.op.schema().name().starts_with("aten::_fused_"))
-    for (const auto& operand : call.operands)
-      if (operand.written) operand.tensor.unsafeGetTensorImpl()->bump_version();
+  count_writes(call, trial);
   const auto& returns = call.op.schema().returns();
   if (returns.empty()) {
     torch::jit::drop(call.stack, call.arguments().size());
@@ -227,7 +249,7 @@ bool Offloader::will_run_in_tiles(const Entry& entry) const {
   int64_t bytes = largest_result(*entry.deferred);
   for (const auto& member : entry.deferred->entries) bytes += member->size;
   // A forked child has lost the threads, and tiles give their bits on any number.
-  return bytes >= room() || entry.deferred->process != fork::process();
+  return bytes >= room() || entry.deferred->process != forks::process();
 }
 
 // If it fails, the steps that have not run stay in the batch, and nothing is lost.
@@ -236,7 +258,7 @@ void Offloader::catch_up(const EntryPtr& entry) {
   if (!batch) return;
   ops::BareKernels bare;
   const auto stream = current_stream(device_);
-  if (batch->process != fork::process())
+  if (batch->process != forks::process())
     for (auto& step : batch->steps) step.call.settings.threads.reset();
   if (stream != batch->stream) transfer::Transfer::end_of(batch->stream).order_before(stream);
   meter::Meter::leave_out(device_, [&] { will_run_in_tiles(*entry) ? run_in_tiles(*batch) : run_whole(*batch); });

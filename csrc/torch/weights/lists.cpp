@@ -14,8 +14,8 @@ bool is_regular(const lazy::Call& call, size_t place) {
     const auto& tensor = operand.tensor;
     first = first ? first : &tensor;
     const auto& head = call.arguments()[operand.position.argument].toListRef()[0].toTensor();
-    if (!tensor.is_non_overlapping_and_dense() || tensor.strides() != first->strides() ||
-        tensor.sizes() != first->sizes() || tensor.dtype() != head.dtype() || tensor.device() != head.device())
+    if (!tensor.is_non_overlapping_and_dense() || !lie_alike(tensor, *first) || tensor.dtype() != head.dtype() ||
+        tensor.device() != head.device())
       return false;
   }
   return true;

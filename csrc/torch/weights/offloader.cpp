@@ -17,7 +17,7 @@ Offloader::Offloader(c10::Device device, Options options)
       options_(std::move(options)) {
   install_kernels();
   std::lock_guard lock(locks::residency);
-  options_.may_cache = options_.may_cache && transfer::Engine::is_on_disk(budget_.folder);
+  options_.may_cache = options_.may_cache && !manager_.is_dry() && transfer::Engine::is_on_disk(budget_.folder);
   if (device.is_cpu() && !manager_.is_dry()) arena_.emplace(/*serves_all=*/false);
 }
 

@@ -16,7 +16,7 @@ c10::Storage shifted(const c10::Storage& other, int64_t offset, size_t nbytes) {
 
 }  // namespace
 
-Snapshot::Snapshot(const c10::Storage& storage, Range range)
+Snapshot::Snapshot(const c10::Storage& storage, Range range, const std::string& folder)
     : device_(storage.device()), nbytes_(storage.nbytes()), range_(range) {
   // An offloaded weight has no address, so it is read by an operator.
   auto whole = lazy::bytes_of(storage);
@@ -33,7 +33,8 @@ Snapshot::Snapshot(const c10::Storage& storage, Range range)
   }
   if (is_small) return;
   const auto stream = current_stream(device_);
-  away_ = transfer::Engine::of(device_).store(std::exchange(part_, {}), {transfer::Transfer::end_of(stream)}, {});
+  away_ =
+      transfer::Engine::of(device_).store(std::exchange(part_, {}), {transfer::Transfer::end_of(stream)}, {}, folder);
   away_.written.order_before(stream);
 }
 

@@ -12,7 +12,7 @@ class Snapshot {
   static constexpr size_t kLargestOnDevice = 64 << 10;
 
   // Needs `locks::residency`, and on an accelerator its engine.
-  Snapshot(const c10::Storage& storage, Range range);
+  Snapshot(const c10::Storage& storage, Range range, const std::string& folder);
 
   // A storage of the old size and alignment, of which only the part may be touched.
   c10::Storage bytes() const;

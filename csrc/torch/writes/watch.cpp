@@ -2,9 +2,13 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/impl/COW.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
 
 #include <unordered_map>
 
+#include "torch/compat.h"
 #include "torch/lazy/tensor.h"
 #include "torch/locks.h"
 
@@ -24,6 +28,19 @@ bool is_copy_on_write(c10::StorageImpl& storage) {
   return c10::impl::cow::is_cow_data_ptr(storage._mutable_data_ptr_no_checks());
 }
 
+void record_stream_kernel(at::Tensor& tensor, c10::Stream stream) {
+  tensor.storage().data_ptr();  // This raises for a storage that has been freed.
+  record_stream(tensor.storage(), stream);
+}
+
+[[maybe_unused]] void replace_record_stream() {
+  [[maybe_unused]] static auto* registration = [] {
+    compat::WithoutWarnings overriding_is_meant;
+    auto* library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+    return &library->impl("record_stream", &record_stream_kernel);
+  }();
+}
+
 // Templates, so that only the branch for this torch is compiled.
 bool has_our_hook(auto& storage) {
   if constexpr (HasHook<decltype(storage)>) {
@@ -37,8 +54,9 @@ bool set_hook(auto& storage) {
   if constexpr (HasHook<decltype(storage)>) {
     return !storage.has_materializer() && (storage.set_materializer(&on_mutable_access), true);
   } else {
-    return storage.device().is_cpu() && storage.allocator() && storage.nbytes() > 0 && !is_copy_on_write(storage) &&
-           c10::impl::cow::lazy_clone_storage(storage);
+    if (storage.device().is_cuda()) replace_record_stream();
+    return (storage.device().is_cpu() || storage.device().is_cuda()) && storage.allocator() && storage.nbytes() > 0 &&
+           !is_copy_on_write(storage) && c10::impl::cow::lazy_clone_storage(storage);
   }
 }
 
@@ -141,6 +159,17 @@ bool Watch::is_hooked() const { return !has_fired() && watched_->wants_hook; }
 void announce(const c10::Storage& storage, const Watch* except) {
   std::lock_guard lock(locks::residency);
   if (const auto watched = find(storage.unsafeGetStorageImpl())) watched->fire(except);
+}
+
+void record_stream(const c10::Storage& storage, c10::Stream stream) {
+  const c10::impl::VirtualGuardImpl backend(storage.device_type());
+  const auto& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  if (!c10::impl::cow::is_cow_data_ptr(data) || !storage.allocator())
+    return backend.recordDataPtrOnStream(data, stream);
+  // The allocator knows its blocks by their deleter. This stands for the pointer that it gave out, and frees nothing.
+  c10::DataPtr original(data.get(), data.get(), storage.allocator()->raw_deleter(), data.device());
+  const auto keep_the_block = c10::make_scope_exit([&] { original.release_context(); });
+  backend.recordDataPtrOnStream(original, stream);
 }
 
 void Pause::add(const c10::Storage& storage) {

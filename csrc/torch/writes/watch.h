@@ -5,7 +5,7 @@
 // watch that has fired means "perhaps written". It cannot see an address that was taken before it began.
 //
 // Older torch has no hook. There a storage can be made copy-on-write with no second owner, which shows afterwards that
-// it was asked. That is done on the CPU only, because CUDA's allocator ignores `record_stream` on such a storage.
+// it was asked.
 #pragma once
 
 #include <c10/core/Storage.h>
@@ -46,6 +46,10 @@ class Watch {
 
 // Fires the storage's watches, for a write that the hook will not report.
 void announce(const c10::Storage& storage, const Watch* except = nullptr);
+
+// Tells the allocator that `stream` uses the storage. Torch's own call does nothing for one that is copy-on-write.
+// It takes no lock, and fires no watch.
+void record_stream(const c10::Storage& storage, c10::Stream stream);
 
 // While it lives, the hook is off for the storages added. For kernels that are known only to read them.
 class Pause {

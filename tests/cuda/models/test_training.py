@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import torch_memkit as memkit
 from tests.checkpoint.support import fresh
@@ -38,6 +39,26 @@ def test_a_llama_trains_in_the_trainer(offload, tmp_path):
     (model, plan), (expected, _) = train(12 * MiB), train(None)
     assert plan.extra_flops > 0 or "Parked" in str(plan)
     assert_same_module(model, expected)
+
+
+def test_fit_trains_saves_and_resumes_in_the_trainer_in_bfloat16(tmp_path):
+    def train(folder, budget, resume=None):
+        model, data = fresh(llama), [{"input_ids": row, "labels": row} for row in tokens()]
+        plan = budget and memkit.fit(model, budget)  # On the CPU, since it is the Trainer that moves the model.
+        options = {"max_steps": 4, "save_steps": 2, "bf16": True, "report_to": [], "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(tmp_path / folder, per_device_train_batch_size=2, **options)
+        arguments._n_gpu = 1
+        transformers.Trainer(model, arguments, memkit.collate, data).train(resume)
+        assert model.device.type == "cuda" and (not plan or plan.moved_bytes > 0)
+        last = tmp_path / folder / "checkpoint-4"
+        return load_file(last / "model.safetensors"), torch.load(last / "optimizer.pt", "cpu")["state"]
+
+    # Half of the weights, their gradients and AdamW's state.
+    budget = 2 * sum(weight.nbytes for weight in llama().parameters())
+    expected = train("plain", None)
+    torch.testing.assert_close(train("fit", budget), expected, rtol=0, atol=0)
+    resumed = train("resumed", budget, str(tmp_path / "fit" / "checkpoint-2"))
+    torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
 
 
 def test_a_llama_trains_in_lightning():

@@ -79,7 +79,11 @@ bool _ZN3c104cuda17get_fabric_accessEa(signed char) { return false; }
 
 int cuInit(unsigned) { return 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
-int cuDeviceGetAttribute(int* value, int, int) { return *value = 0, 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  constexpr int kVirtualMemoryManagementSupported = 102;
+  *value = attribute == kVirtualMemoryManagementSupported && !getenv("CUDA_EMULATOR_NO_VIRTUAL_MEMORY");
+  return 0;
+}
 int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   return *flags = 0, *active = contexts >> device & 1, 0;
 }

@@ -22,6 +22,7 @@ struct Range {
   size_t size;
   cudaMemoryType type;
   bool registered;
+  char* on_device = nullptr;  // Where the device reaches registered memory, if not at the host's address.
 };
 
 auto& ranges = *new std::map<const char*, Range>;
@@ -112,6 +113,10 @@ cudaError_t release(void* pointer, bool registered) {
   if (found == ranges.end() || found->second.registered != registered)
     return fail(registered ? cudaErrorHostMemoryNotRegistered : cudaErrorInvalidValue);
   const size_t size = found->second.size;
+  if (char* twin = found->second.on_device) {
+    decommit(twin, size);
+    reserved.erase(twin);
+  }
   ranges.erase(found);
   forget_accesses(address, size);
   if (is_device(address)) {
@@ -184,6 +189,12 @@ cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
   if (after != ranges.begin() && std::prev(after)->first + std::prev(after)->second.size > first)
     return fail(cudaErrorHostMemoryAlreadyRegistered);
   ranges[first] = {size, cudaMemoryTypeHost, true};
+  if (getenv("CUDA_EMULATOR_OWN_HOST_ADDRESSES") && skew == 0) {
+    // A second mapping of the same pages, which the kernel gives only for shared ones.
+    char* address = ranges[first].on_device = reserve_addresses(size);
+    mremap(first, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, readable(address));
+    ranges[address] = {size, cudaMemoryTypeDevice, false};
+  }
   return cudaSuccess;
 }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
@@ -197,12 +208,17 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* poi
   *out = {};
   out->type = type_of(pointer);
   out->devicePointer = out->hostPointer = const_cast<void*>(pointer);
+  if (out->type == cudaMemoryTypeHost) {
+    const auto& [base, range] = *std::prev(ranges.upper_bound(static_cast<const char*>(pointer)));
+    if (range.on_device) out->devicePointer = range.on_device + (static_cast<const char*>(pointer) - base);
+  }
   return cudaSuccess;
 }
 
 // The driver's calls behind expandable segments. A handle is its size.
 int cuMemGetAllocationGranularity(size_t* size, const void*, int) { return *size = kGranule, 0; }
 int cuMemAddressReserve(char** out, size_t size, size_t, char*, unsigned long long) {
+  if (getenv("CUDA_EMULATOR_NO_VIRTUAL_MEMORY")) return cudaErrorNotSupported;
   return Lock(mutex), *out = reserve_addresses(size), 0;
 }
 int cuMemAddressFree(char* address, size_t) { return Lock(mutex), reserved.erase(address), 0; }

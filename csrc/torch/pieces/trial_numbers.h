@@ -1,0 +1,23 @@
+// The numbers on which a split is tried. They are always the same, and come from no generator of the user's.
+//
+// Ordinary random numbers make a weak trial. In half precision their sum is nearly exact in any order, and rounding the
+// result hides what difference is left. So the terms of a trial's sums have many magnitudes, and cancel in pairs. What
+// such a sum leaves is only its rounding error, which changes with the order of the terms and shows in any type.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace memkit::pieces {
+
+// Of both signs and many magnitudes, on the CPU.
+at::Tensor wide_numbers(int64_t count, c10::ScalarType dtype, uint64_t seed);
+
+// The second half of each row becomes the first in another order, times `sign`. So a row sums to nothing with a sign
+// of -1, and so does its product with a row whose sign is 1. No two rows are alike.
+void fill_rows_in_pairs(const at::Tensor& matrix, int sign);
+
+// For a pointwise operator, on the CPU: `count` numbers from `first` on. In a type of two bytes, each 65,536 of them
+// hold every finite value.
+at::Tensor pointwise_numbers(int64_t first, int64_t count, c10::ScalarType dtype);
+
+}  // namespace memkit::pieces
