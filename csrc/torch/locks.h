@@ -2,6 +2,7 @@
 //
 // A thread that holds one may take only those below it. The GIL is outside the order: nobody waits for a reentrant
 // lock while holding the GIL, so their holders may need it, as they do whenever they drop a tensor's last reference.
+// A driver's lock, which is Python's, comes before them all.
 // Between `page_locks` and `host_blocks` come the locks of single objects: the capture gate, the pinned pool, a scratch
 // file, and torch's own allocators. All are leaked, since tensors die after static destructors have run.
 #pragma once

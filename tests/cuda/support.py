@@ -6,8 +6,19 @@ import torch
 
 import torch_memkit as memkit
 from tests.cuda_emulator import controls
+from torch_memkit._compat import cublas
 
 emulator_only = pytest.mark.skipif(not controls.ACTIVE, reason="reads or sets the emulated driver's state")
+
+
+def workspace():
+    """What cuBLAS takes in each product, and a budget must hold. Nothing, if this torch keeps its workspaces."""
+    return cublas.bytes_of_each_product(torch.device("cuda"))
+
+
+def share_of(peak, share):
+    """A budget for that share of the tensors in a plain pass's peak."""
+    return int((peak - workspace()) * share) + workspace()
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_memkit as memkit
 from tests.checkpoint.support import Lambda, backward_of, batch, blocks, fresh, smallest_budget
-from tests.cuda.support import active_blocks, emulator_only
+from tests.cuda.support import active_blocks, emulator_only, share_of, workspace
 from tests.cuda_emulator.controls import count, held
-from tests.support import HAS_WRITE_HOOK, MiB, assert_same, assert_same_module, run_python
+from tests.support import MiB, assert_same, assert_same_module, run_python
 
 
 def build():
@@ -39,7 +39,7 @@ def train(budget=None, **options):
 @pytest.mark.parametrize("with_example", [False, True])
 def test_training_on_the_device_fits_and_equals_plain_training(offload, with_example):
     expected, generator, plain_peaks, _ = train()
-    budget = max(plain_peaks) * 2 // 5
+    budget = share_of(max(plain_peaks), 0.4)
     model, state, peaks, plan = train(budget, args=batch(1024).cuda() if with_example else None, offload=offload)
     assert_same_module(model, expected)
     assert_same(state, generator)
@@ -54,7 +54,7 @@ def test_the_smallest_budget_works():
 
 @emulator_only
 def test_offloading_trades_recomputing_for_pinned_copies():
-    budget = max(train()[2]) * 2 // 5
+    budget = share_of(max(train()[2]), 0.4)
     recomputing, blocks_before, copies = train(budget)[3], active_blocks(), count("pinned_copies")
     offloading = train(budget, offload=True)[3]
     assert offloading.extra_flops < recomputing.extra_flops / 2
@@ -66,21 +66,21 @@ def test_offloading_trades_recomputing_for_pinned_copies():
 
 @emulator_only
 def test_offloaded_activations_never_make_the_host_wait_and_are_fetched_ahead():
-    budget = max(train()[2]) // 3
+    budget = share_of(max(train()[2]), 1 / 3)
     model, x = train(budget, offload=True)[0], batch(1024).cuda()
     syncs, stored, before = count("host_syncs"), count("downloaded_bytes"), count("uploaded_bytes")
     loss = model(x).square().mean()
     stored, fetched = count("downloaded_bytes") - stored, []
     model[0].down.weight.register_hook(lambda _: fetched.append(count("uploaded_bytes") - before))
     loss.backward()
-    assert count("host_syncs") == syncs + (not HAS_WRITE_HOOK)  # To learn whether the digests matched.
+    assert count("host_syncs") == syncs + 1  # To learn whether the digests matched.
     # The first block's last layer comes before any node that needs the rest of that block.
     assert fetched == [stored] and stored > MiB
 
 
 @emulator_only
 def test_the_forward_pass_goes_on_while_a_write_back_waits():
-    model, x = train(max(train()[2]) // 3, offload=True)[0], batch(1024).cuda()
+    model, x = train(share_of(max(train()[2]), 1 / 3), offload=True)[0], batch(1024).cuda()
     with memkit.stream_role("d2h") as d2h:
         pass
     before, layers_since = count("downloaded_bytes"), []
@@ -154,13 +154,13 @@ def compare(build, x, share, steps=3, loss=lambda output: output.float().square(
         return peaks[-1], [weight.grad for weight in model.parameters()], torch.cuda.get_rng_state(), torch.rand(3)
 
     peak, gradients, *generators = run(fresh(build))
-    plan = memkit.auto_checkpoint(model := fresh(build), int(share * peak), **options)
+    plan = memkit.auto_checkpoint(model := fresh(build), share_of(peak, share), **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "auto_checkpoint")
         our_peak, ours, *our_generators = run(model)
     for actual, expected in zip([*ours, *our_generators], [*gradients, *generators], strict=True):
         assert_same(actual, expected)
-    assert our_peak <= share * peak
+    assert our_peak <= share_of(peak, share)
     return plan
 
 
@@ -236,26 +236,26 @@ def test_fused_attention_is_recomputed_with_its_dropout(backend, dtype, key_head
 
 def test_going_over_the_budget_is_noticed():
     model, x = fresh(build), batch(1024).cuda()
-    memkit.auto_checkpoint(model, 10 * MiB)
+    memkit.auto_checkpoint(model, 10 * MiB + workspace())
     with pytest.warns(UserWarning, match="over the budget"):
         for _ in range(2):
             model(x).repeat(1, 64).square().mean().backward()
 
 
 @pytest.mark.parametrize("allocator", ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"])
-def test_a_first_pass_keeps_its_budget_with_any_allocator_and_cublas_workspaces_stay_outside(allocator):
+def test_a_first_pass_keeps_its_budget_with_any_allocator(allocator):
     script = """
         import warnings
-        from tests.cuda.test_checkpoint import batch, build, fresh, step
+        from tests.cuda.test_checkpoint import batch, build, fresh, step, workspace
 
         model, x = fresh(build), batch(1024).cuda()
         warnings.filterwarnings("error", "auto_checkpoint")
-        plan = memkit.auto_checkpoint(model, "10MiB")
+        plan = memkit.auto_checkpoint(model, (10 << 20) + workspace())
         for _ in range(3):
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             model(x).square().mean().backward()
-        assert plan.extra_flops > 0 and 8 << 20 < torch.cuda.max_memory_allocated() - before < 10.5 * 2**20
+        assert plan.extra_flops > 0 and 8 << 20 < torch.cuda.max_memory_allocated() - before - workspace() < 10.5 * 2**20
     """
     run_python(script, PYTORCH_CUDA_ALLOC_CONF=allocator)
 

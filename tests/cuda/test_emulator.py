@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.cuda.support import emulator_only, holds, on_device
+from tests.cuda.support import emulator_only, holds, on_device, workspace
 from tests.cuda_emulator.controls import count, take_races
 from tests.cuda_emulator.kernels import WORKSPACE_BYTES
 from tests.support import ROOT, MiB, run_python
@@ -192,8 +192,17 @@ def test_a_search_on_another_thread_finds_other_bits():
             assert not torch.equal(layer(x), thread.submit(layer, x).result())
 
 
-def test_each_thread_and_stream_takes_a_workspace_once():
-    run_python(f"""
+def test_a_workspace_that_torch_does_not_keep_is_taken_in_each_product():
+    matrix = torch.ones(8, 8).cuda()
+    matrix @ matrix
+    torch.cuda.reset_peak_memory_stats()
+    matrix @ matrix
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() == 512 + workspace()
+    assert torch.__version__ < "2.16" or workspace() == WORKSPACE_BYTES
+
+
+def test_each_thread_and_stream_takes_a_kept_workspace_once():
+    script = f"""
         from concurrent.futures import ThreadPoolExecutor
 
         matrix, before = torch.ones(8, 8).cuda(), torch.cuda.memory_allocated()
@@ -202,7 +211,8 @@ def test_each_thread_and_stream_takes_a_workspace_once():
         with torch.cuda.stream(torch.cuda.Stream()):
             matrix @ matrix
         assert torch.cuda.memory_allocated() - before == {3 * WORKSPACE_BYTES}
-    """)
+    """
+    run_python(script, TORCH_CUBLAS_WORKSPACE_CACHE="1")
 
 
 def test_expandable_segments_map_and_unmap():

@@ -8,7 +8,7 @@ from torch import nn
 
 import torch_memkit as memkit
 from tests.checkpoint.heads import LOGITS, LOSSES, LanguageModel
-from tests.cuda.support import emulator_only
+from tests.cuda.support import emulator_only, workspace
 from tests.cuda_emulator.controls import count
 from tests.fitting.support import BUDGET, assert_same_training, batch, clipped_step, network, train
 from tests.support import HAS_WRITE_HOOK, MiB, assert_same, assert_same_module, run_python
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:fit")
 
 
 def fitted(budget=BUDGET):
-    plan = memkit.fit(model := network(), budget, device="cuda")
+    plan = memkit.fit(model := network(), budget + workspace(), device="cuda")
     return model, plan
 
 
@@ -31,7 +31,7 @@ def test_training_keeps_the_budget_and_the_bits_and_remove_brings_all_home(optio
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     model, plan = fitted()
     actual = train(model, make_optimizer)
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= BUDGET + batch(64).nbytes
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= BUDGET + workspace() + batch(64).nbytes
     assert_same_training(model, actual, plain, expected)
     plan.remove()
     assert not memkit.is_lazy([model, actual[0].state]) and model[0].up.weight.is_cpu

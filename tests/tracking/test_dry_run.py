@@ -14,6 +14,7 @@ from benchmarks.measure import PeakMemory
 from tests.checkpoint.heads import LOGITS, LanguageModel
 from tests.support import MiB
 from tests.tracking.support import Net, batch, table
+from torch_memkit._compat import cublas
 
 
 def peaks(work):
@@ -255,20 +256,39 @@ def test_it_sees_through_auto_checkpoint(device):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.usefixtures("one_thread")
 def test_it_sees_through_fit_and_logits_in_pieces(device):
-    def train(budget, dry_run=True):
+    def train(budget, dry_run=True, with_workspace=True):
         with memkit.track(dry_run=dry_run):
             model = LanguageModel()
-            plan = memkit.fit(model, budget, device=device)
+            workspace = cublas.bytes_of_each_product(torch.device(device)) * with_workspace
+            plan = memkit.fit(model, budget + workspace, device=device)
             optimizer = torch.optim.AdamW(model.parameters(), fused=True)
             for _ in range(3):
                 model()[0].backward()
                 nn.utils.clip_grad_norm_(model.parameters(), 1)
                 optimizer.step(), optimizer.zero_grad()
-            return plan.predicted_peak, plan.moved_bytes, "Logits: in pieces" in str(plan)
+            return plan.predicted_peak - workspace, plan.moved_bytes, "Logits: in pieces" in str(plan)
 
     peak, moved, is_in_pieces = train(LOGITS // 2)
     assert peak <= LOGITS // 2 and moved > 0 and is_in_pieces
     with pytest.raises(ValueError, match="smallest budget"):
-        train(LOGITS // 20)
+        train(LOGITS // 20, with_workspace=False)
     if device == "cpu":
         assert (peak, moved) == pytest.approx(train(LOGITS // 2, dry_run=False)[:2], rel=0.05)
+
+
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+def test_a_mixture_of_experts_is_near_its_real_peak(experts):
+    transformers = pytest.importorskip("transformers")
+
+    def peak(dry_run):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 500}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+        config = transformers.Qwen3MoeConfig(num_experts=8, num_experts_per_tok=2, use_cache=False, **sizes, **heads)
+        with memkit.track(dry_run=dry_run) as record:
+            model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
+            tokens = torch.randint(500, (4, 256))
+            model(tokens, labels=tokens).loss.backward()
+        return record.peak_bytes
+
+    assert peak(dry_run=True) == pytest.approx(peak(dry_run=False), rel=0.1)

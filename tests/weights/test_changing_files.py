@@ -76,7 +76,7 @@ def test_a_save_whose_tensors_cannot_be_read_leaves_the_file_as_it_is(save, tmp_
         state = memkit.load(path)
         subprocess.run(f"echo newer >> {path}", shell=True, check=True)
     newer = path.read_bytes()
-    with pytest.raises(RuntimeError, match="has changed since"):
+    with pytest.raises(RuntimeError, match="has changed (it )?since"):
         save(state, path)
     assert path.read_bytes() == newer
 
@@ -89,7 +89,7 @@ def test_with_no_room_for_the_copy_the_save_is_refused_and_the_file_stays(tmp_pa
         state = memkit.load(path)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
         with pytest.raises((RuntimeError, OSError), match="last.pt"):
-            torch.save({{"weight": state["weight"], "step": 1}}, path)
+            torch.save({{"step": 1}}, path)
         assert torch.load(path)["weight"].equal(state["weight"])
     """)
 

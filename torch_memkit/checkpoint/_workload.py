@@ -156,6 +156,15 @@ class Workload:
             )
         return self._compiled[key]
 
+    def cost(self, conditions: Conditions, budget: int) -> int:
+        """About what a pass spends on recomputing, within a budget that works."""
+        planner = self.planner(conditions)
+        if budget == planner.smallest_budget < planner.plain.peak:  # This schedule is by far the longest to refine.
+            return self.graph.cost(planner.tightest.schedule)
+        found = self.compiled_plan(conditions, budget)
+        assert found is not None
+        return self.graph.cost(found[0].plan.schedule)
+
     def present(self, native: "_C.Pass") -> Set[int]:
         twins = self.graph.offloaded
         return {*native.resident_values(), *(twins[value] for value in native.offloaded_values() if value in twins)}

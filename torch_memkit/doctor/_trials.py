@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import torch_memkit as memkit
+from torch_memkit._compat import cublas
 
 _WIDTH, _HEADS, _LENGTH = 64, 4, 32
 
@@ -116,7 +117,8 @@ def auto_checkpoint(device: torch.device) -> str:
     expected, model = _trained_plainly(device), _model().to(device)
     plain = memkit.auto_checkpoint(measured := copy.deepcopy(model), "1GiB")
     _train(measured, device)
-    budget = (plain.predicted_peak or 0) * 2 // 3
+    workspace = cublas.bytes_of_each_product(device)
+    budget = ((plain.predicted_peak or 0) - workspace) * 2 // 3 + workspace
     for offload in (False,) if device.type == "cpu" else (False, True):
         plan = memkit.auto_checkpoint(trained := copy.deepcopy(model), budget, offload=offload)
         _require_same(_train(trained, device), expected)

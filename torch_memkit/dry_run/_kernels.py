@@ -60,7 +60,8 @@ class Kernels:
             _choices.spread(call, results[-1])
             return results
         if _choices.follows_from_choices(call, outcome.results):
-            return self._compute(call, is_real, CHOSEN)
+            with contextlib.suppress(NotImplementedError):  # The CPU lacks some of CUDA's kernels.
+                return self._compute(call, is_real, CHOSEN)
         is_light = all(is_small(each.shape, each.dtype) for each in instances(Layout, outcome.results))
         is_blind_check = name in _values.CHECKS and not is_real and call.tensors[0].numel() > 1
         if is_light and call.name not in _UNINITIALIZED and not is_blind_check and _can_compute(call):
@@ -93,7 +94,7 @@ class Kernels:
 
     def _compute(self, call: Call, is_real: bool, flags: int = 0) -> list[Any]:
         self._rollback.before_writing(call.written, call.get("generator"))
-        results = _with_arguments(call, call.kernel(call.moved("cpu", _values.on_host)), new_only=True)
+        results = _with_arguments(call, _run_on_host(call), new_only=True)
         if call.device.type != "cpu":
             results = mapped(torch.Tensor, functools.partial(_copied, call.device), results)
             self._workspaces.use_cublas(call)
@@ -108,6 +109,13 @@ class Kernels:
         for tensor in call.written:
             _C.add_flags(tensor, MADE_UP)
         return _with_arguments(call, results)
+
+
+def _run_on_host(call: Call) -> list[Any]:
+    arguments = call.moved("cpu", _values.on_host)
+    if call.name == "histc" and call.device.type == "cuda" and not call.written:  # Only CUDA's takes integers.
+        return [call.kernel([arguments[0].double(), *arguments[1:]])[0].to(arguments[0].dtype)]
+    return call.kernel(arguments)
 
 
 def _can_compute(call: Call) -> bool:

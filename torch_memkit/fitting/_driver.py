@@ -161,9 +161,7 @@ class FitDriver(Driver):
         costs: dict[int, int] = {}
         shares = {low + max(high - low, 0) * index // _SPLITS_TRIED for index in range(_SPLITS_TRIED + 1)}
         for budget in sorted(shares, reverse=True):
-            found = workload.compiled_plan(conditions, budget)
-            assert found is not None
-            recomputing = workload.graph.cost(found[0].plan.schedule)
+            recomputing = workload.cost(conditions, budget)
             costs[budget] = recomputing + moving(budget)
             # A smaller share recomputes no less, and its plan is the slowest to make.
             if recomputing + moving(low) >= min(costs.values()):

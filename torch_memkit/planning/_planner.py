@@ -30,7 +30,7 @@ class Planner:
 
     @property
     def smallest_budget(self) -> int:
-        return min(self._tightest.peak, self.plain.peak)
+        return min(self.tightest.peak, self.plain.peak)
 
     def plan(self, budget: int) -> Plan | None:
         """A lower budget never gives a higher peak: a rung's plan is used only if the rung below could not hold it."""
@@ -42,7 +42,7 @@ class Planner:
     def _best(self, budget: int) -> Plan | None:
         if self.plain.peak <= budget:
             return self.plain
-        floor = self._tightest.peak
+        floor = self.tightest.peak
         if floor > budget:
             return None
         rungs = [min(int(floor * _RUNG**step), budget) for step in range(int(math.log(budget / floor, _RUNG)) + 1)]
@@ -50,13 +50,13 @@ class Planner:
             plan = self._attempt(rungs.pop())
             if plan.peak > rungs[-1]:
                 return plan
-        return self._refined(self._tightest.solved, floor)
+        return self._refined(self.tightest.solved, floor)
 
     def restart(self, plan: Plan, budget: int, present: Set[int]) -> Plan:
         """A plan for the backward pass alone, when the forward pass did not keep all that `plan` starts with."""
         problem, graph = self.problem, self.problem.graph
         for schedule in (plan.schedule, plan.solved, None):
-            cold = self._from_nothing(self._tightest.solved if schedule is None else schedule, present)
+            cold = self._from_nothing(self.tightest.solved if schedule is None else schedule, present)
             if max(problem.backward_profile(cold)) <= budget:
                 break
         refined = self._plan_of(refine(problem, cold, budget, present), cold)
@@ -75,7 +75,8 @@ class Planner:
         return Chain(self.problem)
 
     @functools.cached_property
-    def _tightest(self) -> Plan:
+    def tightest(self) -> Plan:
+        """The solver's plan for the least memory, before refining."""
         low, high = 0, max(self.plain.peak, 1)
         while not self._chain.fits(high):
             low, high = high, 2 * high
@@ -96,7 +97,7 @@ class Planner:
             if excess <= 0:
                 return self._refined(schedule, budget)
             asked -= max(excess, budget // 100)
-        return self._refined(self._tightest.solved, budget)
+        return self._refined(self.tightest.solved, budget)
 
     def _refined(self, schedule: Schedule, budget: int) -> Plan:
         return self._plan_of(prefetch(self.problem, refine(self.problem, schedule, budget), budget), schedule)

@@ -8,6 +8,9 @@ from torch_memkit.planning._profile import Profile
 from torch_memkit.planning._schedules import trim
 from torch_memkit.step._graph import Problem, Schedule
 
+# A round takes time in proportion to the schedule, so a long one is left once a round has hardly shortened it.
+_LONG_SCHEDULE, _LAST_ROUND = 2000, 0.99
+
 
 class _Saving(NamedTuple):
     """An operator that need not run again, if earlier copies of its results are kept until then."""
@@ -40,6 +43,8 @@ def refine(problem: Problem, schedule: Schedule, budget: int, present: Set[int] 
                 break
             if not (places := places[: len(places) // 2]):
                 return schedule
+        if len(shorter) > _LAST_ROUND * len(schedule) and len(schedule) > _LONG_SCHEDULE:
+            return shorter
         schedule = shorter
     return schedule
 

@@ -283,6 +283,7 @@ int Tree::rename(const Place& from, const Place& to) const {
   if (!from.type) return ENOENT;
   if (from.path == to.path) return 0;
   if (to.path.starts_with(from.path + "/")) return EINVAL;
+  if (from.path.starts_with(to.path + "/")) return ENOTEMPTY;
   if (to.type && (to.type == S_IFDIR) != (from.type == S_IFDIR)) return to.type == S_IFDIR ? EISDIR : ENOTDIR;
   if (to.type == S_IFDIR && !list(to).empty()) return ENOTEMPTY;
   const bool is_real = !from.has_copy && is_written_for_real(from);

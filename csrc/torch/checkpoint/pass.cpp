@@ -209,6 +209,20 @@ void Pass::finish(int slot) {
   while (size_t(stop_) < schedule_->stops.size() && is_done(schedule_->stops[stop_])) leave_stop();
 }
 
+void Pass::notice_backward() {
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task < 0 || recorder) return;
+  std::lock_guard one_thread_at_a_time(noticing_);
+  const bool keeps_graph = torch::autograd::get_current_graph_task_keep_graph();
+  {
+    std::lock_guard lock(locks::residency);
+    if (!schedule_ || std::exchange(graph_task_, task) == task) return;
+    keeps_graph_ = keeps_graph;
+    tape.meter.add_this_thread();
+  }
+  on_backward(keeps_graph);
+}
+
 c10::Storage Pass::unpack(int slot) {
   const int index = tape.slots[slot].buffer;
   if (recorder && !recorder->stopped()) return recorder->unpack_in_forward(index);
@@ -216,7 +230,6 @@ c10::Storage Pass::unpack(int slot) {
   const int task = torch::autograd::get_current_graph_task_id();
   if (task < 0 || !schedule_ || recorder) return tape.saved(index);
   const bool keeps_graph = keeps_graph_ = torch::autograd::get_current_graph_task_keep_graph();
-  if (std::exchange(graph_task_, task) != task) tape.meter.add_this_thread(), on_backward(keeps_graph);
   advance_to(stop_of_slot_[slot]);
   auto storage = tape.saved(index);
   if (keeps_graph) finish(slot);
@@ -260,12 +273,13 @@ at::Tensor Saved::unpack() {
               "tensor of shape ",
               shape_ ? c10::IntArrayRef(shape_->geometry.sizes) : c10::IntArrayRef(), " is at version ",
               counter_.current_version(), "; expected version ", version_, " instead.");
-  std::lock_guard lock(locks::residency);
   ops::InterceptGuard unrecorded(nullptr);
   // Batched gradients run the nodes under vmap, which the forward pass did not run under.
   c10::impl::ExcludeDispatchKeyGuard unbatched(c10::DispatchKeySet(
       {c10::DispatchKey::VmapMode, c10::DispatchKey::FuncTorchVmapMode,
        c10::DispatchKey::FuncTorchDynamicLayerFrontMode, c10::DispatchKey::FuncTorchDynamicLayerBackMode}));
+  if (slot_ >= 0) pass_->notice_backward();
+  std::lock_guard lock(locks::residency);
   pass_->tape.take_library_workspace();
   if (slot_ < 0) {
     const bool measuring = pass_->recorder && pass_->recorder->stopped();

@@ -63,6 +63,8 @@ class Pass : public std::enable_shared_from_this<Pass> {
  private:
   friend class Saved;
 
+  // Calls `on_backward` once for each backward pass. That takes the driver's lock, so `locks::residency` must be free.
+  void notice_backward();
   c10::Storage unpack(int slot);
   bool will_read(int value) const;
   void finish(int slot);
@@ -76,6 +78,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   std::vector<bool> finished_;  // For each slot.
   int stop_ = 0;                // The first that has not been left.
   bool arrived_ = false;        // Whether its actions are done.
+  std::recursive_mutex noticing_;
   int graph_task_ = -1;
   bool keeps_graph_ = false;
   std::unordered_map<int, int> last_stop_to_read_;   // By value.

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 import torch_memkit as memkit
 from tests.checkpoint.support import fresh
+from tests.cuda.support import workspace
 from tests.cuda.test_checkpoint import compare
 from tests.support import MiB, assert_same_module
 from tests.weights.lora import check_lora_with_both_budgets, llama
@@ -36,7 +37,7 @@ def test_a_llama_trains_in_the_trainer(offload, tmp_path):
         assert model.device.type == "cuda" and record.peak_bytes > MiB
         return model, plan
 
-    (model, plan), (expected, _) = train(12 * MiB), train(None)
+    (model, plan), (expected, _) = train(12 * MiB + workspace()), train(None)
     assert plan.extra_flops > 0 or "Parked" in str(plan)
     assert_same_module(model, expected)
 
@@ -54,7 +55,7 @@ def test_fit_trains_saves_and_resumes_in_the_trainer_in_bfloat16(tmp_path):
         return load_file(last / "model.safetensors"), torch.load(last / "optimizer.pt", "cpu")["state"]
 
     # Half of the weights, their gradients and AdamW's state.
-    budget = 2 * sum(weight.nbytes for weight in llama().parameters())
+    budget = 2 * sum(weight.nbytes for weight in llama().parameters()) + workspace()
     expected = train("plain", None)
     torch.testing.assert_close(train("fit", budget), expected, rtol=0, atol=0)
     resumed = train("resumed", budget, str(tmp_path / "fit" / "checkpoint-2"))
@@ -83,7 +84,7 @@ def test_a_llama_trains_in_lightning():
         return task
 
     expected, task = train(Task(), torch.utils.data.DataLoader(tokens(), 8)), Task()
-    plan = memkit.auto_checkpoint(task.model, 12 * MiB)
+    plan = memkit.auto_checkpoint(task.model, 12 * MiB + workspace())
     assert_same_module(train(task, memkit.DataLoader(tokens(), 8, device="cuda")), expected)
     assert plan.extra_flops > 0
 
