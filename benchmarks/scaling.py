@@ -17,7 +17,7 @@ import torch_memkit as memkit
 from benchmarks.measure import MiB, interleaved_medians, print_table
 
 DEPTHS = (30, 100, 300, 1000)
-SPILL_BUDGET = 16 * MiB
+SPILL_BUDGET = 20 * MiB
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
@@ -95,11 +95,11 @@ def bytes_on_disk(folder: str) -> int:
 
 
 def spill_over_steps(steps: int, folder: str) -> list[tuple[int, int]]:
-    """After each step, the bytes on disk, and those of the weights and the optimizer's state beyond the budget."""
+    """After each step, the bytes on disk, and those of the weights and the optimizer's state."""
     torch.manual_seed(0)
     layers = [nn.Linear(*sizes) for sizes in ((64, 512), *[(512, 512)] * 4, (512, 64))]
     model = _LanguageModel(nn.Embedding(16_000, 64), *layers, nn.Linear(64, 16_000, bias=False))
-    live = 3 * sum(weight.nbytes for weight in model.parameters()) - SPILL_BUDGET
+    live = 3 * sum(weight.nbytes for weight in model.parameters())
     memkit.fit(model, SPILL_BUDGET, spill_dir=folder)
     optimizer, readings = torch.optim.AdamW(model.parameters()), []
     for epoch in range(steps // 20):

@@ -70,7 +70,7 @@ std::shared_ptr<ScratchExtent> ScratchFile::allocate(size_t size) {
   free_.remove({offset, offset + length});
   used_ += length;
   ++extents_;
-  keep_spare_blocks(used_ / 2 + kSpareBytes);
+  keep_spare_blocks(most_spare());
   std::lock_guard no_fork(forks::lock);
   forks::add_visible(1);
   return std::make_shared<ScratchExtent>(shared_from_this(), offset, size, forks::count());
@@ -79,8 +79,14 @@ std::shared_ptr<ScratchExtent> ScratchFile::allocate(size_t size) {
 void ScratchFile::drop(Span span, uint64_t forks_before) {
   std::lock_guard lock(mutex_);
   dropped_[{forks_before, forks::count()}].push_back(span);
+  used_ -= span.end - span.begin;
+  kept_for_children_ += span.end - span.begin;
   free_what_no_child_sees();
-  keep_spare_blocks(used_ / 2 + kSpareBytes);
+  keep_spare_blocks(most_spare());
+}
+
+size_t ScratchFile::most_spare() const {
+  return kSpareBytes + std::max(used_ / 2, kept_for_children_) - kept_for_children_;
 }
 
 void ScratchFile::free_what_no_child_sees() {
@@ -93,7 +99,7 @@ void ScratchFile::free_what_no_child_sees() {
     for (Span span : spans) {
       free_.add(span);
       spare_.add(span);
-      used_ -= span.end - span.begin;
+      kept_for_children_ -= span.end - span.begin;
     }
     extents_ -= spans.size();
     forks::add_visible(-int64_t(spans.size()));

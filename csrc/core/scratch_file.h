@@ -2,7 +2,8 @@
 //
 // An extent goes to the best fit among the free spans. Some free spans keep their blocks, because writing over blocks
 // is quicker than taking new ones. The rest are holes, so that a file takes at most one and a half times what is live
-// in it, and `kSpareBytes`. An extent counts as live for as long as a forked child could read it.
+// in it, and `kSpareBytes`. An extent that has died stays for as long as a forked child could read it. Such extents
+// take the place of spare blocks, and if they are more than half of what is live, the file is that much larger.
 #pragma once
 
 #include <cstdint>
@@ -41,6 +42,7 @@ class ScratchFile : public std::enable_shared_from_this<ScratchFile> {
   uintptr_t place(size_t size) const;
   void drop(Span span, uint64_t forks_before);
   void free_what_no_child_sees();
+  size_t most_spare() const;
   void keep_spare_blocks(size_t most);
 
   const std::string folder_;
@@ -48,7 +50,7 @@ class ScratchFile : public std::enable_shared_from_this<ScratchFile> {
   int descriptor_;
   std::mutex mutex_;
   Spans free_, spare_;  // The spare ones are free, and still have their blocks.
-  size_t used_ = 0, length_ = 0;
+  size_t used_ = 0, kept_for_children_ = 0, length_ = 0;
   int64_t extents_ = 0;                                                 // Those that are not free yet.
   std::map<std::pair<uint64_t, uint64_t>, std::vector<Span>> dropped_;  // By the forks (after, until] that saw them.
 };

@@ -142,3 +142,65 @@ def test_with_a_kernel_that_depends_on_its_shape_no_product_is_split():
         assert "Logits: whole, once" in str(plan)
         compare(LanguageModel, step, budget=smallest, predicts=False)
     """)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_trial_notices_a_half_precision_kernel_that_only_adds_in_another_order(dtype):
+    """As cuBLAS does when it splits the inner dimension for a small result. On ordinary numbers that seldom shows."""
+    run_python(f"""
+        import warnings
+        from tests.checkpoint.heads import SHAPE, VOCABULARY, LanguageModel
+
+        def mm(a, b, *, out=None):
+            half = a.shape[1] // 2 if b.shape[1] == VOCABULARY and len(a) < SHAPE[0] * SHAPE[1] else 0
+            parts = [torch.bmm(a[None, :, k].float(), b[None, k].float())[0] for k in (slice(half), slice(half, None))]
+            product = sum(parts).to(a.dtype)
+            return product if out is None else out.copy_(product)
+
+        def way():
+            plan = memkit.auto_checkpoint(model := LanguageModel().to(torch.{dtype}), "min")
+            model()[0].backward()
+            return str(plan)
+
+        torch.set_num_threads(1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            library = torch.library.Library("aten", "IMPL")
+            library.impl("mm", mm, "CPU"), library.impl("mm.out", mm, "CPU")
+        assert "Logits: whole, once" in way()
+        # Another setting may choose another kernel, so the split is tried again.
+        VOCABULARY, torch.backends.cuda.matmul.allow_fp16_accumulation = None, True
+        assert "Logits: in pieces" in way()
+    """)
+
+
+def test_a_result_keeps_its_values_if_computing_it_over_the_logits_fails_halfway():
+    run_python("""
+        import itertools, warnings, pytest
+        from tests.checkpoint.heads import LOGITS, LOSSES, LanguageModel
+        from tests.checkpoint.support import fresh
+        from tests.support import assert_same
+
+        def neg(x):
+            if next(calls) == failing_call:
+                raise MemoryError("planted")
+            return x * -1
+
+        def negated_logits(budget):
+            kept = []
+            model = fresh(lambda: LanguageModel(lambda logits: kept.append(-logits) or LOSSES["mean"](kept[0])))
+            plan = budget and memkit.auto_checkpoint(model, budget)
+            loss = model()[0]
+            assert not budget or "whole, once" in str(plan)
+            return kept[0]
+
+        calls, failing_call = itertools.count(), None
+        warnings.simplefilter("ignore")
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("neg", neg, "CPU")
+        expected, result = negated_logits(None), negated_logits(LOGITS * 5 // 4)
+        calls, failing_call = itertools.count(), 3
+        with pytest.raises(MemoryError, match="planted"):
+            memkit.materialize(result)
+        assert_same(result, expected)
+    """)

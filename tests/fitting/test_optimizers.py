@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn, optim
 
-from tests.fitting.support import ADAMW, BUDGET, clipped_step, compare, loss_of, network
+from tests.checkpoint.support import Lambda
+from tests.fitting.support import ADAMW, BUDGET, WIDTH, clipped_step, compare, loss_of, network
 from tests.support import MiB
 
 pytestmark = pytest.mark.filterwarnings("error:fit")
@@ -78,22 +79,21 @@ def test_a_weight_whose_state_does_not_fit_is_updated_in_tiles(options, dtype, t
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        compare(
-            functools.partial(optim.AdamW, **options),
-            step,
-            build,
-            budget=2_640_000 if dtype.itemsize == 4 else 1_800_000,
-        )
+        budget = 2_640_000 if dtype.itemsize == 4 else 1_800_000
+        # The peak is held to the budget, which the weight, its gradient and its two moments would exceed if whole.
+        assert 4 * build()[2].weight.nbytes > budget
+        compare(functools.partial(optim.AdamW, **options), step, build, budget=budget)
     finally:
         torch.set_num_threads(before)
 
 
-def test_accumulation_scaling_autocast_and_a_scheduler():
+@pytest.mark.parametrize("caches_casts", [True, False])
+def test_accumulation_scaling_autocast_and_a_scheduler(caches_casts):
     def step(model, optimizer, index):
         if index == 0:
             step.scaler, step.schedule = torch.amp.GradScaler("cpu"), optim.lr_scheduler.StepLR(optimizer, 1)
         for part in range(2):
-            with torch.autocast("cpu", cache_enabled=False):
+            with torch.autocast("cpu", cache_enabled=caches_casts):
                 loss = loss_of(model, index + part)
             if part == 0:
                 optimizer.zero_grad(set_to_none=index != 1)
@@ -103,7 +103,8 @@ def test_accumulation_scaling_autocast_and_a_scheduler():
         step.scaler.step(optimizer), step.scaler.update(), step.schedule.step()
         return loss.detach()
 
-    compare(step=step)
+    casts = sum(weight.nbytes for weight in network().parameters()) // 2
+    compare(step=step, budget=BUDGET + casts * caches_casts)
 
 
 def test_an_average_is_outside_the_budget_and_gradients_and_state_can_be_written():
@@ -123,9 +124,17 @@ def test_an_average_is_outside_the_budget_and_gradients_and_state_can_be_written
 
 
 def test_each_tensor_moves_once_for_the_optimizer():
-    plan = compare(ADAMW, clipped_step, steps=5)
-    weights = sum(weight.nbytes for weight in network().parameters())
-    assert 4 * weights < plan.moved_bytes <= 12 * weights and plan.predicted_peak <= BUDGET
+    def build():
+        torch.manual_seed(0)
+        # One row, so that nothing is recomputed, which would fetch weights again.
+        return nn.Sequential(Lambda(lambda x: x[:1]), *(nn.Linear(WIDTH, WIDTH) for _ in range(64)))
+
+    weights = sum(weight.nbytes for weight in build().parameters())
+    plan = compare(ADAMW, clipped_step, build, budget=weights // 4, holds=False, steps=5)
+    # A weight comes in for the update and the forward pass together, goes out, and comes in for the backward pass. Its
+    # gradient goes out, and comes in for the norm and for the update. Both moments come in and go out.
+    moves = 3 + 3 + 4
+    assert (moves - 1) * weights < plan.moved_bytes <= moves * weights and plan.predicted_peak <= weights // 4
 
 
 @pytest.mark.parametrize("foreach", [False, True])
