@@ -18,7 +18,8 @@ def workspace():
 
 def share_of(peak, share):
     """A budget for that share of the tensors in a plain pass's peak."""
-    return int((peak - workspace()) * share) + workspace()
+    outside = workspace() if peak > workspace() else 0
+    return int((peak - outside) * share) + outside
 
 
 @contextlib.contextmanager

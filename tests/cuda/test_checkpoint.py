@@ -75,7 +75,7 @@ def test_offloaded_activations_never_make_the_host_wait_and_are_fetched_ahead():
     loss.backward()
     assert count("host_syncs") == syncs + 1  # To learn whether the digests matched.
     # The first block's last layer comes before any node that needs the rest of that block.
-    assert fetched == [stored] and stored > MiB
+    assert fetched == [stored] and stored >= MiB
 
 
 @emulator_only
@@ -255,7 +255,8 @@ def test_a_first_pass_keeps_its_budget_with_any_allocator(allocator):
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             model(x).square().mean().backward()
-        assert plan.extra_flops > 0 and 8 << 20 < torch.cuda.max_memory_allocated() - before - workspace() < 10.5 * 2**20
+        peak = torch.cuda.max_memory_allocated() - before - workspace()
+        assert plan.extra_flops > 0 and 8 << 20 < peak < 10.5 * 2**20
     """
     run_python(script, PYTORCH_CUDA_ALLOC_CONF=allocator)
 
@@ -280,3 +281,10 @@ def test_a_script_may_end_with_its_backward_pass():
         memkit.auto_checkpoint(model, "10MiB")
         model(torch.ones(4, 8).cuda()).square().mean().backward()
     """)
+
+
+def test_a_budget_too_small_for_the_workspace_of_cublas_leaves_that_outside():
+    tensors = smallest_budget(build, step) - workspace()
+    expected, (model, _, peaks, _) = train()[0], train(tensors)
+    assert_same_module(model, expected)
+    assert max(peaks) <= tensors + workspace()

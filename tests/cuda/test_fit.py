@@ -16,8 +16,12 @@ from tests.support import HAS_WRITE_HOOK, MiB, assert_same, assert_same_module, 
 pytestmark = pytest.mark.filterwarnings("error:fit")
 
 
-def fitted(budget=BUDGET):
-    plan = memkit.fit(model := network(), budget + workspace(), device="cuda")
+def with_workspace(budget):
+    return budget + workspace() * 16 // 15  # The state always has a sixteenth.
+
+
+def fitted(budget=None):
+    plan = memkit.fit(model := network(), budget or with_workspace(BUDGET), device="cuda")
     return model, plan
 
 
@@ -31,7 +35,7 @@ def test_training_keeps_the_budget_and_the_bits_and_remove_brings_all_home(optio
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     model, plan = fitted()
     actual = train(model, make_optimizer)
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= BUDGET + workspace() + batch(64).nbytes
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= with_workspace(BUDGET) + batch(64).nbytes
     assert_same_training(model, actual, plain, expected)
     plan.remove()
     assert not memkit.is_lazy([model, actual[0].state]) and model[0].up.weight.is_cpu
@@ -50,7 +54,8 @@ def test_a_step_makes_the_host_wait_no_more_than_plain_torch():
 
 
 def test_saving_takes_no_device_memory():
-    expected, (model, _) = train(plain := network("cuda")), fitted()
+    # With no room for cuBLAS's workspace, which the state could have had between the steps.
+    expected, (model, _) = train(plain := network("cuda")), fitted(BUDGET)
     actual = train(model)
     torch.cuda.reset_peak_memory_stats()
     before, file = torch.cuda.memory_allocated(), io.BytesIO()

@@ -142,6 +142,7 @@ def test_out_of_memory_names_the_gaps_and_a_budget_that_works():
     code = """
         import re
         from torch import nn
+        from tests.cuda.support import workspace
         torch.cuda.set_per_process_memory_fraction(300 * 2**20 / torch.cuda.get_device_properties(0).total_memory)
         model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(100))).cuda()
         x = torch.ones(12000, 64, device="cuda")
@@ -151,7 +152,8 @@ def test_out_of_memory_names_the_gaps_and_a_budget_that_works():
         except torch.OutOfMemoryError:
             gaps = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         data = record.to_dict()["out_of_memory"]
-        assert abs(data["fragmented_bytes"] - gaps) <= x.nbytes < gaps and data["requested_bytes"] == x.nbytes, data
+        assert abs(data["fragmented_bytes"] - gaps) <= x.nbytes < gaps, data["fragmented_bytes"]
+        assert data["requested_bytes"] in (x.nbytes, workspace())
         print(record.summary())
         memkit.auto_checkpoint(model, re.search(r'auto_checkpoint.model, "(.*)".$', record.summary())[1], x)
         model(x).sum().backward()

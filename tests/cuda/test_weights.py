@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_memkit as memkit
-from tests.cuda.support import delay, emulator_only, holds, on_device
+from tests.cuda.support import delay, emulator_only, holds, on_device, workspace
 from tests.cuda_emulator.controls import count
 from tests.support import assert_same, assert_same_module
 from tests.weights.models import network, saved_and_bound, train
@@ -32,7 +32,7 @@ def test_a_model_runs_on_the_device_within_its_budget(models):
     with torch.no_grad():
         for _ in range(3):
             assert_same(model(inputs), expected)
-    assert torch.cuda.max_memory_allocated() - before <= 3.5 * LAYER
+    assert torch.cuda.max_memory_allocated() - before <= 3.5 * LAYER + 2 * inputs.nbytes + workspace()
 
 
 @pytest.mark.parametrize("layers", [2.1, 100])

@@ -6,6 +6,7 @@ import transformers
 import torch_memkit as memkit
 from tests.checkpoint.support import fresh, smallest_budget
 from tests.support import assert_same, assert_same_module
+from torch_memkit._compat import cublas
 from torch_memkit._native import _C
 
 
@@ -52,7 +53,8 @@ def check_lora_with_both_budgets(device, weights_first):
     memkit.auto_checkpoint(model, budget, tokens, {"labels": tokens})
     if not weights_first:
         offload(model)
-    assert max(train(model)) <= budget < plain[-1] / 3
+    workspace = cublas.bytes_of_each_product(device)
+    assert max(train(model)) <= budget < (plain[-1] - workspace) / 3 + workspace
     assert_same(torch.rand(3, device=device), draws)
     assert all(map(_C.is_offloaded, model.parameters()))
     assert_same_module(model, expected)

@@ -76,7 +76,7 @@ def test_a_save_whose_tensors_cannot_be_read_leaves_the_file_as_it_is(save, tmp_
         state = memkit.load(path)
         subprocess.run(f"echo newer >> {path}", shell=True, check=True)
     newer = path.read_bytes()
-    with pytest.raises(RuntimeError, match="has changed (it )?since"):
+    with pytest.raises(RuntimeError, match=r"has changed (it )?since"):
         save(state, path)
     assert path.read_bytes() == newer
 

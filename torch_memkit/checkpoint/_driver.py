@@ -17,7 +17,6 @@ from typing import Any
 import torch
 
 from torch_memkit import _nested
-from torch_memkit._compat import cublas
 from torch_memkit._compat.saved_hooks import hooks_outside_transforms
 from torch_memkit._device import ExpandableSegments
 from torch_memkit._native import _C
@@ -152,12 +151,10 @@ class Driver:
         if self._is_least:
             workload.budget = workload.smallest_budget(conditions)
             self.budget = max(workload.budget, *(other.budget for _, other in self._workloads.values()))
-        elif (workspace := cublas.bytes_of_each_product(workload.device)) and not workload.compiled_plan(
-            conditions, self.budget
-        ):
+        elif workload.product_workspace and not workload.compiled_plan(conditions, self.budget):
             # A budget with no room for cuBLAS's workspace leaves it outside, as a torch that keeps the workspace does.
             smallest = workload.smallest_budget(conditions)
-            return smallest if smallest - workspace <= self.budget else self.budget
+            return smallest if smallest - workload.product_workspace <= self.budget else self.budget
         return self.budget
 
     def _budget_for_heads(self) -> int:

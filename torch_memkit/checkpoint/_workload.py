@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_memkit._compat import cublas
 from torch_memkit._native import _C
 from torch_memkit._native.records import Action, ForwardAction, Reading, Stop, Verb
 from torch_memkit._sizes import BudgetError, format_minimum
@@ -84,6 +85,8 @@ class Workload:
         self.holds_logits = any(op.pieces_held for op in heads)
         self._backward = measure_backward(recording, outputs, indices, device)
         self.graph = recording.graph(self._backward.steps, offload)
+        each = cublas.bytes_of_each_product(device)
+        self.product_workspace = each if any(op.workspace >= each for op in recording.ops) else 0
         self._outputs = recording.outputs()
         # What is left of them once the program has taken the loss and dropped the rest, if there is a loss.
         has_loss = any(output.dim() == 0 and output.requires_grad for output in outputs)

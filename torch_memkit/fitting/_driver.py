@@ -82,7 +82,8 @@ class FitDriver(Driver):
             max(peak, self.peak_without_grad or 0),
             max(size, self._largest_without_grad),
         )
-        self._check(peak)
+        workspace = cublas.bytes_of_each_product(device)
+        self._check(peak, workspace if peak >= workspace else 0)
         self._has_run = True
         if not self.state.has_optimizer:
             self.state.note_step()
@@ -100,13 +101,13 @@ class FitDriver(Driver):
                 "stuck",
             )
 
-    def _check(self, need: int, advice: str = "") -> None:
+    def _check(self, need: int, workspace: int, advice: str = "") -> None:
         """An error at the first step. Later, the job goes on."""
         most = self._most()
         if most is None or self.total is None:
             return
         # A budget with no room for cuBLAS's workspace leaves it outside.
-        if need - cublas.bytes_of_each_product(self.state.offloading.device) <= most:
+        if need - workspace <= most:
             return
         smallest = format_minimum(-(-(need + self.fixed) * SHARES // (SHARES - 1)) + 1)
         if not self._has_run:
@@ -134,7 +135,8 @@ class FitDriver(Driver):
             return planned
         spare, most = self.total - self.fixed - self.movable, self._most() or 0
         # Planning takes room too. State gives way only if it is not going to stay anyway.
-        return spare if spare >= (planned or self.movable) else min(2 * planned, most) or most
+        guess = self.movable + cublas.bytes_of_each_product(self.state.offloading.device)
+        return spare if spare >= (planned or guess) else min(2 * planned, most) or most
 
     def _budget_for(self, workload: Workload, conditions: Conditions) -> int:
         key = conditions, self.movable, self.fixed
@@ -149,7 +151,7 @@ class FitDriver(Driver):
         if most is not None and self.total is not None and plain <= (spare := self.total - self.fixed - self.movable):
             return plain + min(plain // 8, spare - plain)
         least = workload.smallest_budget(conditions)
-        self._check(least, workload.advice)
+        self._check(least, workload.product_workspace, workload.advice)
         if most is None or self.total is None or least >= most:
             return least
         usable, device = self.total - self.fixed, self.state.offloading.device

@@ -175,7 +175,8 @@ void bind_pass(py::module_& module) {
       .def("highest", [](Pass& pass) { return pass.tape.meter.highest(); })
       .def("check_digests", [](Pass& pass) { pass.tape.check_digests(); })
       .def("first_node", [](Pass& pass) { return pass.tape.first_node; })
-      .def("unexplained", [](Pass& pass) { return pass.recorder.value().unexplained(); })
+      .def("unexplained",
+           [](Pass& pass) { return pass.recorder.value().unexplained() + pass.tape.room_for_snapshots(); })
       .def("ops", [](Pass& pass) { return describe_all("RecordedOp", pass.tape.ops, describe_op); })
       .def("call", [](Pass& pass, size_t position) { return describe_call(pass.tape.ops.at(position)); })
       .def("values", [](Pass& pass) { return describe_all("RecordedValue", pass.tape.values, describe_value); })

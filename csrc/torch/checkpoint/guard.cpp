@@ -40,6 +40,18 @@ void Tape::take_snapshot(Value& value) try {
   // No room on the disk. The writer must not fail for that, and reading the value will raise.
 }
 
+int64_t Tape::room_for_snapshots() const {
+  if (device.is_cpu() || !writes::kTorchHasHook) return 0;
+  int64_t total = 0;
+  for (const Value& value : values) {
+    if (!value.fixed() || !value.source || value.snapshot || !value.resident || value.resident.device() != device)
+      continue;
+    if (value.read.size() <= writes::Snapshot::kLargestOnDevice && !lazy::is_offloaded(lazy::bytes_of(value.resident)))
+      total += value.read.size();
+  }
+  return total;
+}
+
 void Tape::take_digest(Operand& operand, bool may_have_changed) {
   Value& value = values[operand.value];
   const Range range = operand.shape.geometry.footprint();

@@ -143,11 +143,13 @@ void Tape::run(int position, std::vector<c10::Storage> inputs, const std::functi
   const Op& op = ops[position];
   const auto& operands = op.call.operands;
   c10::StreamGuard on_its_stream(stream);
+  writes::Pause only_read;  // A GPU's kernel may ask for a mutable address, which would make a needless snapshot.
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!values[operands[i].value].fixed()) {
       if (operands[i].result >= 0) drop(operands[i].value);
       continue;
     }
+    if (!device.is_cpu()) only_read.add(inputs[i]);
     check_input(op, operands[i], inputs[i]);
     if (operands[i].result >= 0) inputs[i] = copy_of(inputs[i]);
   }

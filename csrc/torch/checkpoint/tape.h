@@ -116,6 +116,9 @@ struct Tape {
   bool may_be_written_unseen(const Buffer& buffer) const { return device.is_cpu() || !buffer.ours(); }
   // Keeps a fixed value as it is now, for the operators that read it.
   void take_snapshot(Value& value);
+  // Many of a GPU's kernels ask for a mutable address only to read. That makes a snapshot, and a small one stays on the
+  // device. This is the most that those can take during the backward pass.
+  int64_t room_for_snapshots() const;
   void take_digest(Operand& operand, bool may_have_changed);
   void take_digest(Op& op, const at::Tensor& first_result) const;
   // Raises if a digest on an accelerator has not matched. Waits for the device, if any was compared there.
