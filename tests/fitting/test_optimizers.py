@@ -7,7 +7,7 @@ from torch import nn, optim
 
 from tests.checkpoint.support import Lambda
 from tests.fitting.support import ADAMW, BUDGET, WIDTH, clipped_step, compare, loss_of, network
-from tests.support import MiB
+from tests.support import MiB, run_python
 
 pytestmark = pytest.mark.filterwarnings("error:fit")
 
@@ -141,3 +141,20 @@ def test_each_tensor_moves_once_for_the_optimizer():
 def test_a_step_that_fits_moves_and_recomputes_nothing(foreach):
     plan = compare(functools.partial(optim.AdamW, foreach=foreach), budget=40 * MiB)
     assert (plan.moved_bytes, plan.extra_flops) == (0, 0)
+
+
+def test_a_forked_child_catches_up_with_a_deferred_step_without_its_parents_threads():
+    run_python("""
+        import os, signal
+        from tests.fitting.support import *
+
+        torch.set_num_threads(2)
+        train(plain := network(), steps=2)
+        expected = [weight.detach().numpy().tobytes() for weight in plain.parameters()]
+        memkit.fit(model := network(), BUDGET)
+        optimizer, _ = train(model, steps=2)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit([weight.detach().numpy().tobytes() for weight in model.parameters()] != expected)
+        assert os.waitpid(child, 0)[1] == 0
+    """)

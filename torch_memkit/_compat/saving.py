@@ -74,7 +74,7 @@ class WriterWithHoles:
         self._writer, self._is_blank = writer, is_blank
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        if torch.is_storage(data) and self._is_blank(data):
+        if isinstance(data, torch.UntypedStorage) and self._is_blank(data):
             self._writer.write_record_metadata(name, size)
         else:
             self._writer.write_record(name, data, size)

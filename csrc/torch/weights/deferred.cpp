@@ -258,8 +258,9 @@ void Offloader::catch_up(const EntryPtr& entry) {
   if (!batch) return;
   ops::BareKernels bare;
   const auto stream = current_stream(device_);
+  // In a forked child, OpenMP would wait for ever for the threads that stayed with the parent.
   if (batch->process != forks::process())
-    for (auto& step : batch->steps) step.call.settings.threads.reset();
+    for (auto& step : batch->steps) step.call.settings.threads = 1;
   if (stream != batch->stream) transfer::Transfer::end_of(batch->stream).order_before(stream);
   meter::Meter::leave_out(device_, [&] { will_run_in_tiles(*entry) ? run_in_tiles(*batch) : run_whole(*batch); });
   if (stream != batch->stream) transfer::Transfer::end_of(stream).order_before(batch->stream);
