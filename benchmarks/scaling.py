@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import torch_memkit as memkit
-from benchmarks.measure import MiB, interleaved_medians, print_table
+from benchmarks.measure import MiB, print_table, seconds
 
 DEPTHS = (30, 100, 300, 1000)
 SPILL_BUDGET = 20 * MiB
@@ -42,7 +42,7 @@ def depth() -> None:
         for index, what in enumerate(("`fit()`", "First pass")):
             times = [statistics.median(sample[layers][index] for sample in samples) for layers in DEPTHS]
             ratios = [f"{large / small:.1f}×" for small, large in zip(times, times[2:], strict=False)]
-            rows.append([label, what, *(f"{seconds:.3f}" for seconds in times), *ratios])
+            rows.append([label, what, *(f"{each:.3f}" for each in times), *ratios])
     header = ["Budget", "Work", *(f"{layers} layers" for layers in DEPTHS), "300 over 30", "1000 over 100"]
     print_table("CPU seconds by depth", header, rows)
 
@@ -55,20 +55,24 @@ def loading_times(width: int, layers: int) -> dict[str, float]:
         state = torch.load(io.BytesIO(saved))["state"]
         return [tensor.clone() for entry in state.values() for tensor in entry.values()]
 
-    def load(model: nn.Module) -> object:
-        torch.optim.Adam(model.parameters()).load_state_dict(torch.load(io.BytesIO(saved)))
-        return None
+    def load_under(budget: int) -> float:
+        """On a new model, as a job that resumes has. Otherwise the time would include freeing the last round's."""
+        memkit.fit(model := build(), budget)
+        optimizer = torch.optim.Adam(model.parameters())
+        gc.collect()
+        return seconds(lambda: optimizer.load_state_dict(torch.load(io.BytesIO(saved))))
 
-    plain, roomy, tight = build(), build(), build()
+    plain = build()
     optimizer = torch.optim.Adam(plain.parameters())
     plain(torch.ones(width)).sum().backward()
     optimizer.step()
     torch.save(optimizer.state_dict(), file := io.BytesIO())
     saved = file.getvalue()
-    memkit.fit(roomy, 4 * len(saved))
-    memkit.fit(tight, len(saved) // 4)
-    works = {"copy": read_and_copy, "roomy": lambda: load(roomy), "tight": lambda: load(tight)}
-    return interleaved_medians(works, 5)
+    rounds = [
+        {"copy": seconds(read_and_copy), "roomy": load_under(4 * len(saved)), "tight": load_under(len(saved) // 4)}
+        for _ in range(8)
+    ]
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in rounds[0]}
 
 
 def resuming() -> None:

@@ -24,6 +24,8 @@ UNLIMITED = 1 << 50
 # A byte of state that stays saves about so many copies in a step.
 _MOVES_PER_STEP = 3
 _SPLITS_TRIED = 3
+# "min" takes this part more than the least, if that halves the recomputing.
+_EASING = 32
 
 
 class FitDriver(Driver):
@@ -152,7 +154,11 @@ class FitDriver(Driver):
             return plain + min(plain // 8, spare - plain)
         least = workload.smallest_budget(conditions)
         self._check(least, workload.product_workspace, workload.advice)
-        if most is None or self.total is None or least >= most:
+        if most is None or self.total is None:
+            # With no room for one more checkpoint, each layer is recomputed from the input, at a quadratic cost.
+            eased = least + (least + self.least_room) // _EASING
+            return eased if 2 * workload.cost(conditions, eased) < workload.cost(conditions, least) else least
+        if least >= most:
             return least
         usable, device = self.total - self.fixed, self.state.offloading.device
         low, high = max(least, usable - self.movable), min(plain, most)
