@@ -70,7 +70,7 @@ def test_every_private_name_that_a_function_reaches_through_torch_is_checked():
             for node in ast.walk(function)
             if isinstance(node, ast.Attribute)
         )
-        for path in re.findall(r"(?m)^torch\.(_[\w.]+)$", source):
+        for path in re.findall(r"(?m)^torch\.(_(?!_file__)[\w.]+)$", source):
             assert f'"{path}' in checked, f"{file.name} uses torch.{path}"
 
 

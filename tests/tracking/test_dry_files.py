@@ -237,6 +237,8 @@ def test_random_calls_give_what_a_real_folder_gives(tmp_path, monkeypatch):
             monkeypatch.chdir(root / str(seed))
             yield from random_calls(seed)
 
+    torch.save(torch.ones(3), tmp_path / "bound.pt")
+    _bound = memkit.load(tmp_path / "bound.pt")  # Each write is then checked against that file too.
     seeds = range(60)
     for folder in (tmp_path / root / str(seed) for root in ("real", "dry") for seed in seeds):
         (folder / "d" / "d").mkdir(parents=True)

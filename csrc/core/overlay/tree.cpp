@@ -89,7 +89,8 @@ void Tree::set_rule(const std::string& folder, Rule rule) const {
 }
 
 Rule Tree::rule_for(const std::string& path) const {
-  for (auto part = path; part != "/"; part = parent_of(part)) {
+  // The path is empty if the way to it is broken.
+  for (auto part = path; part.starts_with("/") && part != "/"; part = parent_of(part)) {
     if (const auto rule = read_marker(rule_file(part))) return Rule(rule->at(0));
     const auto name = std::string_view(part).substr(part.rfind('/') + 1);
     if (std::ranges::any_of(kCacheNames, [&](auto start) { return name.starts_with(start); }) &&
