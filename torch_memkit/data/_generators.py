@@ -23,9 +23,8 @@ def states(device: torch.device) -> States:
 
 
 def set_states(device: torch.device, wanted: States) -> None:
-    generators = _generators(device)
     for name, state in wanted.items():
-        generators[name].set(state)
+        _generators(device)[name].set(state)
 
 
 def moved_since(before: States, device: torch.device) -> States:

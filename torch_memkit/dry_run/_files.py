@@ -39,21 +39,21 @@ _CACHES = {
     build.CACHE_VARIABLE: ("{cache}/torch-memkit", _WHOLE),
 }
 
-_owner: int | None = None  # The process whose files are being diverted.
+_is_diverted = False
 
 
 @contextlib.contextmanager
 def diverted() -> Iterator[None]:
     """Inside another such block, this does nothing."""
-    global _owner
-    if _owner is not None:
+    global _is_diverted
+    if _is_diverted:
         yield
         return
     _add_audit_hook()
     with contextlib.ExitStack() as stack:
         scratch = os.path.realpath(tempfile.mkdtemp(prefix="torch-memkit-dry-run-"))
         stack.callback(_end, scratch, os.getpid(), os.open(".", os.O_PATH))
-        _owner = os.getpid()
+        _is_diverted = True
         _C.begin_overlay(os.fsencode(scratch), threads.others_at_work())
         for variable in _CACHES:
             _keep_cache(variable, os.environ.get(variable))
@@ -64,11 +64,11 @@ def diverted() -> Iterator[None]:
 @contextlib.contextmanager
 def for_real() -> Iterator[None]:
     """Meanwhile this thread reads and writes the real files."""
-    before = _owner is not None and _C.exchange_overlay_bypass(True)
+    before = _is_diverted and _C.exchange_overlay_bypass(True)
     try:
         yield
     finally:
-        if _owner is not None:
+        if _is_diverted:
             _C.exchange_overlay_bypass(before)
 
 
@@ -79,9 +79,9 @@ def note_changes(notes: Notes) -> None:
 
 
 def _end(scratch: str, process: int, first_folder: int) -> None:
-    global _owner
+    global _is_diverted
     _C.end_overlay()
-    _owner = None
+    _is_diverted = False
     with contextlib.suppress(FileNotFoundError):
         if Path.cwd().is_relative_to(scratch):  # The script has gone into a folder that it only believed to make.
             os.chdir(first_folder)
@@ -118,7 +118,7 @@ def _add_audit_hook() -> None:
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if _owner is None:
+    if not _is_diverted:
         return
     if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
         path = os.path.realpath(os.fsdecode(arguments[0]))

@@ -11,13 +11,12 @@
 #include <unistd.h>
 #include <utime.h>
 
-#include <atomic>
 #include <climits>
 #include <cstdio>
 #include <cstring>
 #include <functional>
-#include <mutex>
 
+#include "core/overlay/listings.h"
 #include "core/overlay/session.h"
 
 namespace memkit::overlay {
@@ -231,71 +230,7 @@ int truncate_file(Name name, off_t length) {
                  [&](int, Name path) { return truncate(path, length); });
 }
 
-// Listing. A stream of a folder that has changes is given the merged names in place of its own.
-
-struct Listings {
-  struct Listing {
-    std::vector<std::pair<std::string, unsigned char>> names;
-    size_t next = 0;
-    dirent entry{};
-  };
-
-  // A forked child starts again, since the holder of the lock may be gone.
-  static Listings& of_this_process() {
-    static std::atomic<Listings*> latest = new Listings;
-    Listings* known = latest;
-    if (known->process != getpid()) latest.compare_exchange_strong(known, new Listings);
-    return *latest;
-  }
-
-  const pid_t process = getpid();
-  std::mutex mutex;
-  std::map<DIR*, Listing> by_stream;
-};
-
-void forget_listing(DIR* stream) {
-  auto& listings = Listings::of_this_process();
-  std::lock_guard lock(listings.mutex);
-  listings.by_stream.erase(stream);
-}
-
-DIR* start_listing(DIR* stream) {
-  if (!stream) return stream;
-  forget_listing(stream);
-  const Entered entered;
-  const Place folder = entered.tree ? entered.tree->find(dirfd(stream), ".", true) : Place();
-  if (!folder.has_copy || folder.is_foreign) return stream;
-  const auto names = entered.tree->list(folder);
-  auto& listings = Listings::of_this_process();
-  std::lock_guard lock(listings.mutex);
-  auto& listed = listings.by_stream[stream].names = {{".", DT_DIR}, {"..", DT_DIR}};
-  listed.insert(listed.end(), names.begin(), names.end());
-  return stream;
-}
-
-dirent* read_listing(DIR* stream) {
-  auto& listings = Listings::of_this_process();
-  std::unique_lock lock(listings.mutex);
-  const auto found = listings.by_stream.find(stream);
-  if (found == listings.by_stream.end()) {
-    lock.unlock();
-    return readdir(stream);
-  }
-  auto& [names, next, entry] = found->second;
-  if (next == names.size()) return nullptr;
-  const auto& [name, type] = names[next++];
-  entry = {.d_ino = next, .d_off = off_t(next), .d_reclen = sizeof entry, .d_type = type, .d_name = {}};
-  name.copy(entry.d_name, sizeof entry.d_name - 1);
-  return &entry;
-}
-
 }  // namespace
-
-void forget_listings() {
-  auto& listings = Listings::of_this_process();
-  std::lock_guard lock(listings.mutex);
-  listings.by_stream.clear();
-}
 
 const StandIns& stand_ins() {
   static const auto& table = *[] {

@@ -7,6 +7,8 @@
 #include <atomic>
 #include <utility>
 
+#include "core/overlay/listings.h"
+
 namespace memkit::overlay {
 namespace {
 

@@ -2,7 +2,8 @@
 //
 //   tree.h       the real files with the changes laid over them
 //   calls.cpp    a stand-in for each function of the C library that takes a path
-//   imports.h    making every loaded library call those
+//   listings.h   what those give for the names in a folder
+//   imports.h    making every loaded library call the stand-ins
 #pragma once
 
 #include "core/overlay/imports.h"
@@ -39,6 +40,5 @@ class Entered {
 
 // In calls.cpp.
 const StandIns& stand_ins();
-void forget_listings();
 
 }  // namespace memkit::overlay

@@ -51,13 +51,15 @@ at::Tensor compute_whole(const MatrixPtr matrix, c10::function_ref<void(MatrixPt
                               : at::empty(geometry.sizes, at::TensorOptions(matrix->dtype).device(matrix->device));
   if (in_place && !logits->away.value) logits->whole = room;
   const auto tiles = matrix->tiles();
-  for (size_t index = 0; index < tiles.count(); ++index) try {
+  for (size_t index = 0; index < tiles.count(); ++index) {
+    try {
       auto tile = matrix->read(span(tiles.first(index), tiles.size(index)));
       whole.narrow(0, tiles.first(index), tiles.size(index)).copy_(tile.is_alias_of(whole) ? tile.clone() : tile);
     } catch (...) {
       if (in_place && index > 0) replace(std::make_shared<PartlyWhole>(matrix, whole.narrow(0, 0, tiles.first(index))));
       throw;
     }
+  }
   if (in_place) logits->whole.reset();
   return whole;
 }
