@@ -54,10 +54,17 @@ def assert_same_module(actual, expected):
         assert_same(ours[name], theirs[name])
 
 
+# Torch hands Python's context to the thread that runs a GPU's backward pass. If a script ends right after that pass,
+# the thread drops the context while Python shuts down, and the process aborts, with or without this package.
+_PRELUDE = """import torch, torch_memkit as memkit
+torch._C._stash_obj_in_tls = torch._C._remove_obj_from_tls = lambda *_: None
+"""
+
+
 def run_python(code, **environment):
     """Run `code` in a fresh interpreter, which must succeed."""
     result = subprocess.run(
-        [sys.executable, "-c", "import torch, torch_memkit as memkit\n" + textwrap.dedent(code)],
+        [sys.executable, "-c", _PRELUDE + textwrap.dedent(code)],
         env={**os.environ, **environment},
         cwd=ROOT,
         capture_output=True,

@@ -276,7 +276,6 @@ def test_a_script_may_end_with_its_backward_pass():
 
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         sys.setswitchinterval(100)
-        torch._C._stash_obj_in_tls = torch._C._remove_obj_from_tls = lambda *_: None  # Torch's own race of this kind.
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()).cuda()
         memkit.auto_checkpoint(model, "10MiB")
         model(torch.ones(4, 8).cuda()).square().mean().backward()
