@@ -13,6 +13,8 @@ class UseOrder {
  public:
   static constexpr int64_t kNever = INT64_MAX / 2;
 
+  int64_t now() const { return forgotten_ + uses_.size(); }
+
   void note(int64_t key) {
     if (!uses_.empty() && uses_.back() == key) return;
     if (!period_ || at(now() - period_) != key) find_period(key);
@@ -43,7 +45,6 @@ class UseOrder {
   static constexpr size_t kMostUses = 1 << 18;
   static constexpr int64_t kCandidates = 32, kContext = 32;
 
-  int64_t now() const { return forgotten_ + uses_.size(); }
   int64_t at(int64_t time) const { return uses_[time - forgotten_]; }
 
   // Of the key's earlier uses, the one that came after the most of the same. That tells a forward pass from a backward.

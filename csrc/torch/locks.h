@@ -31,6 +31,7 @@ class ReentrantLock {
   void lock() {
     if (!mutex_->try_lock()) without_gil([this] { mutex_->lock(); });
   }
+  bool try_lock() { return mutex_->try_lock(); }
   void unlock() { mutex_->unlock(); }
   // In a forked child, where the thread that held it is not.
   void abandon() { mutex_ = new std::recursive_mutex; }
@@ -41,7 +42,7 @@ class ReentrantLock {
 
 namespace locks {
 
-// Every budget, tape and offloaded weight. It is held through each operator on such a weight.
+// The pool, the tiers and every tape. Within the pool, take it through `pool::Lock`.
 inline ReentrantLock& residency = *new ReentrantLock;
 // All recipes, and every change of a lazy storage's state. Take it through `lazy::RecipeLock`.
 inline ReentrantLock& recipes = *new ReentrantLock;
@@ -59,7 +60,7 @@ inline ReentrantLock* const kReentrant[] = {&residency, &recipes, &pending, &seg
 // Next comes `forks::lock`, from `core/forks.h`. The holders of that lock and of the last two wait for nothing else,
 // and their waiters keep the GIL: giving that up under an allocator's lock would deadlock.
 
-// All that meters and `track` keep about devices. Allocators take it under their own locks.
+// All that meters, accounts and `track` keep about blocks. Allocators take it under their own locks.
 inline std::mutex& watchers = *new std::mutex;
 // The arena of large CPU blocks.
 inline std::mutex& arena = *new std::mutex;

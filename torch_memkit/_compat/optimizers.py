@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-OnLoad = Callable[[torch.Tensor, Any], Any]
+OnLoad = Callable[[torch.Tensor, torch.Tensor], None]
 
 _CAST = "_process_value_according_to_param_policy"
 _torchs_cast = vars(torch.optim.Optimizer)[_CAST]
@@ -14,7 +14,7 @@ _listeners: list["weakref.WeakMethod[OnLoad]"] = []
 
 
 def hear_of_loaded_state(method: OnLoad) -> Callable[[], None]:
-    """`method` gets each weight with a value that `load_state_dict` has cast for it, and returns the value to keep.
+    """`method` gets each weight with each new tensor that `load_state_dict` makes for it, by a cast or a move.
 
     An optimizer cannot be found before its first step, and resuming comes before that. The result ends it.
     """
@@ -30,10 +30,11 @@ def hear_of_loaded_state(method: OnLoad) -> Callable[[], None]:
     return end
 
 
-def _cast(weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    value = _torchs_cast(weight, *args, **kwargs)
-    for method in filter(None, (listener() for listener in _listeners)):
-        value = method(weight, value)
+def _cast(weight: torch.Tensor, given: Any, *args: Any, **kwargs: Any) -> Any:
+    value = _torchs_cast(weight, given, *args, **kwargs)
+    if value is not given:
+        for method in filter(None, (listener() for listener in _listeners)):
+            method(weight, value)
     return value
 
 

@@ -11,7 +11,7 @@ import torch
 
 
 class RecordedOp(NamedTuple):
-    """`checkpoint::Op`."""
+    """`tape::Op`."""
 
     name: str
     reads: list[int]  # For each operand, the value in it.
@@ -27,9 +27,17 @@ class RecordedOp(NamedTuple):
     elements_read: int
     elements_made: int
     workspace: int
+    state_bytes: int
     unexplained: int
     pieces_workspace: int
     pieces_held: int
+
+
+class Shortfall(NamedTuple):
+    """`pool::Shortfall`."""
+
+    need: int  # Zero if all work has fitted.
+    operator: str
 
 
 class Heads(NamedTuple):
@@ -51,7 +59,7 @@ class RecordedCall(NamedTuple):
 
 
 class RecordedValue(NamedTuple):
-    """`checkpoint::Value`."""
+    """`tape::Value`."""
 
     buffer: int
     producer: int
@@ -60,7 +68,7 @@ class RecordedValue(NamedTuple):
 
 
 class RecordedBuffer(NamedTuple):
-    """`checkpoint::Buffer`."""
+    """`tape::Buffer`."""
 
     nbytes: int
     born: int
@@ -71,7 +79,7 @@ class RecordedBuffer(NamedTuple):
 
 
 class RecordedSlot(NamedTuple):
-    """`checkpoint::SavedSlot`."""
+    """`tape::SavedSlot`."""
 
     buffer: int
     node: int
@@ -79,7 +87,7 @@ class RecordedSlot(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """`checkpoint::Reading`."""
+    """`tape::Reading`."""
 
     stop: int
     peak_before: int
@@ -87,7 +95,7 @@ class Reading(NamedTuple):
 
 
 class ForwardAction(enum.IntFlag):
-    """`checkpoint::ForwardPlan::Action`."""
+    """`tape::ForwardPlan::Action`."""
 
     DROP = 0
     KEEP = 1
@@ -95,7 +103,7 @@ class ForwardAction(enum.IntFlag):
 
 
 class Verb(enum.IntEnum):
-    """`checkpoint::Schedule::Verb`."""
+    """`tape::Schedule::Verb`."""
 
     RUN = 0
     OFFLOAD = 1
@@ -103,7 +111,7 @@ class Verb(enum.IntEnum):
 
 
 class Action(NamedTuple):
-    """`checkpoint::Schedule::Action`."""
+    """`tape::Schedule::Action`."""
 
     verb: Verb
     subject: int
@@ -111,7 +119,7 @@ class Action(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """`checkpoint::Schedule::Stop`."""
+    """`tape::Schedule::Stop`."""
 
     actions: Sequence[Action]
     slots: Sequence[int]

@@ -112,7 +112,7 @@ class Driver:
             budget = self._budget_to_begin(known, any(other == described for other, _ in self._workloads.values()))
             self._make_room(device, budget, budget)
             heads = self._heads_of(model, parameters, missing)
-        recorded = _C.Pass(device, budget, plans, is_example, heads)
+        recorded = _C.Pass(device, budget, plans, is_example, heads, self._account_on(device))
         with contextlib.closing(recorded):
             with hooks_outside_transforms(recorded.pack, _C.Saved.unpack):
                 output = call()
@@ -144,6 +144,10 @@ class Driver:
 
     # What `fit` decides otherwise, since it shares its budget with the model's state.
 
+    def _account_on(self, device: torch.device) -> "_C.Account | None":
+        """The account of the pool that a pass on `device` is charged to."""
+        return None
+
     def _budget_to_begin(self, known: Sequence[Workload], is_exact: bool) -> int:
         return self.budget
 
@@ -161,7 +165,7 @@ class Driver:
         return 0 if self._is_least else self.budget
 
     def _most(self) -> int | None:
-        """That any pass may take, or None if it takes what it needs."""
+        """The most bytes that one pass may use, or None if the budget is "min"."""
         return None if self._is_least else self.budget
 
     def _make_room(self, device: torch.device, left: int, budget: int) -> None:
@@ -206,9 +210,8 @@ class Driver:
     ) -> Workload:
         """Logits that fitted whole when they were made may leave no room to recompute. Then they move out."""
         indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-        describe = functools.partial(
-            Workload, recorded, outputs, indices, device, self._offload and device.type != "cpu"
-        )
+        offload, has_pool = self._offload and device.type != "cpu", self._account_on(device) is not None
+        describe = functools.partial(Workload, recorded, outputs, indices, device, offload, has_pool)
         workload, most = describe(), self._most()
         if (
             not workload.holds_logits
@@ -256,7 +259,7 @@ class Driver:
     ) -> None:
         """Checks, at the start of each backward pass, what the end of the forward pass had to assume."""
         workload, conditions, compiled = state.workload, state.conditions, state.compiled
-        is_first, held = state.held is None, frozenset(recorded.held_by_program())
+        is_first, held = state.held is None, frozenset(recorded.held_by_program()) - workload.left_to_pool
         state.held = held
         # A gradient that was dropped since the forward pass began comes back without raising the peak.
         dropped = sum(nbytes for _, nbytes in self._missing_gradients(parameters) - conditions.missing)

@@ -71,8 +71,10 @@ class Workload:
         indices: Mapping[int, int],
         device: torch.device,
         offload: bool,
+        has_pool: bool,
     ) -> None:
-        recording = Recording(native, device)
+        recording = Recording(native, device, has_pool)
+        self.left_to_pool = recording.left_to_pool
         self.device = device
         self.advice = _CHECKPOINTS_ITSELF if any(op.foreign_hooks for op in recording.ops) else ""  # If it is refused.
         self.budget = 0  # That of its latest plan.
@@ -84,6 +86,7 @@ class Workload:
         ]
         self.holds_logits = any(op.pieces_held for op in heads)
         self._backward = measure_backward(recording, outputs, indices, device)
+        self.largest_sum = self._backward.largest_sum
         self.graph = recording.graph(self._backward.steps, offload)
         each = cublas.bytes_of_each_product(device)
         self.product_workspace = each if any(op.workspace >= each for op in recording.ops) else 0

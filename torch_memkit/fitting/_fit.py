@@ -15,7 +15,7 @@ from torch_memkit._sizes import Size, format_size, parse_budget
 from torch_memkit._warn import warn
 from torch_memkit.checkpoint._entries import Entries, entries_in
 from torch_memkit.checkpoint._plan import CheckpointPlan
-from torch_memkit.fitting._driver import SHARES, UNLIMITED, FitDriver
+from torch_memkit.fitting._driver import FitDriver
 from torch_memkit.fitting._state import State, resident_bytes
 from torch_memkit.weights._offloading import Offloading, Options, bytes_of, target_of
 
@@ -51,26 +51,32 @@ def fit(
     given = None if budget is None else parse_budget(budget)
     folder = _folder(spill_dir)
 
-    for entries in entries_in(model):
-        if isinstance(entries.driver, FitDriver):
-            _remove(entries, entries.driver, lazily=True)
-    for earlier in Offloading.all_in(model):
-        earlier.remove(lazily=True)
+    earlier_fits = {each: each.driver for each in entries_in(model) if isinstance(each.driver, FitDriver)}
+    earlier_offloadings = Offloading.all_in(model)
     own_bytes = bytes_of(w for w in weights if w.device == target and not _C.is_lazy(w) and not w.is_cpu)
     least_state = max(bytes_of(weights) // _LEAST_SHARE, 1)
 
     @functools.cache
     def limits_on(place: torch.device) -> tuple[int | None, Options]:
         total = _default_budget(place, own_bytes if place == target else 0) if budget is None else given
-        least_room = least_state if total is None else max(total // SHARES, 1)
-        return total, Options(total or UNLIMITED, _PREFETCH, least_room, folder)
+        return total, Options(least_state if total is None else total, _PREFETCH, owns_results=True, folder=folder)
 
-    state = State(model, Offloading(model, target, limits_on(target)[1]))
+    def end_earlier_budgets() -> None:
+        for entries, driver in earlier_fits.items():
+            driver.state.step_aside()
+            entries.remove()
+        for offloading in earlier_offloadings:
+            offloading.step_aside()
+
+    # The new account takes the tensors of earlier ones over as they are, so no alias of them is cut.
+    offloading = Offloading(model, target, limits_on(target)[1], earlier_offloadings)
+    state = State(model, offloading, [driver.state for driver in earlier_fits.values()])
     driver = FitDriver(limits_on, state)
     entries = Entries(model, driver, replaces_all=True)
     plan = FitPlan(entries, driver)
     try:
         driver.take_limits()
+        to_the_end(end_earlier_budgets)
         state.start()
         entries.install()
         driver.begin()
@@ -113,7 +119,7 @@ class FitPlan:
         """In bytes, or None before the first call of the model."""
         driver = self._driver
         peaks = [peak for peak in (self._pass.predicted_peak, driver.peak_without_grad) if peak is not None]
-        return max(peaks) + driver.fixed + min(driver.movable, driver.room) if peaks else None
+        return min(max(peaks) + driver.sizes.immovable + driver.sizes.movable, driver.limit) if peaks else None
 
     @property
     def extra_flops(self) -> int | None:
@@ -122,7 +128,7 @@ class FitPlan:
 
     @property
     def moved_bytes(self) -> int | None:
-        """Of weights, gradients and optimizer state, both ways, in the latest step. None before there has been one."""
+        """What has left the device or come back to it in the latest step. None before there has been one."""
         return self._driver.state.moved_bytes
 
     def remove(self) -> None:
@@ -137,7 +143,7 @@ class FitPlan:
         summary += "" if moved is None else f", {format_size(moved)} moved in a step"
         lines = [f"Plan for {budget} on {state.offloading.device}: {summary}."]
         for kind, tensors in state.by_kind().items():
-            total, resident = bytes_of(tensors.values()), resident_bytes(state.offloading, list(tensors.values()))
+            total, resident = bytes_of(tensors.values()), resident_bytes(list(tensors.values()))
             lines.append(f"{kind}: {format_size(resident)} resident, {format_size(total - resident)} moved out.")
         return "\n".join(
             lines + ([] if driver.latest is None else ["Activations:", *repr(self._pass).splitlines()[1:]])

@@ -1,11 +1,11 @@
-"""A model's state, which is all that outlives a pass: finding it, and handing it to the offloader as it appears."""
+"""A model's state, which is all that outlives a pass: finding it, and handing it to the pool as it appears."""
 
 import collections
 import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,24 +15,36 @@ from torch_memkit import _compat, _nested
 from torch_memkit._changes import plain_modes
 from torch_memkit._compat import optimizers as compat
 from torch_memkit._native import _C
+from torch_memkit.fitting._loading import own_loaded_tensors
 from torch_memkit.weights._offloading import Offloading, bytes_of
 
 WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS = "Weights", "Gradients", "Optimizer state", "Buffers"
+# A smaller buffer is not worth moving.
+_SMALLEST_BUFFER = 16 << 10
+
+
+class Sizes(NamedTuple):
+    """In bytes, with the gradients that are yet to come."""
+
+    movable: int
+    immovable: int
+    outside_pool: int  # Of the immovable bytes, those that the pool does not count by itself.
+    largest: int  # Of one movable tensor.
+    stuck: dict[str, int]  # The immovable tensors that a user would expect to move, by name.
 
 
 class State:
-    def __init__(self, model: nn.Module, offloading: Offloading) -> None:
+    def __init__(self, model: nn.Module, offloading: Offloading, earlier: Sequence["State"]) -> None:
+        """It takes the place of the `earlier` ones, and knows the optimizers that they have found."""
         self.offloading = offloading
         self.is_under_ddp = False
-        self.set_aside = 0  # Of the bytes that cannot move, those that a pass may show as its own.
-        self.before_step: Callable[[], None] = lambda: None
+        self.after_step: Callable[[], None] = lambda: None
         self.moved_bytes: int | None = None
         self._moved_before = 0
         self._weights: dict[int, tuple[str, nn.Parameter]] = {}
-        self._taken: dict[int, int] = {}  # By a weight's id, the storage that the offloader gave it.
-        self._hooks: dict[int, Any] = {}
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._latest_gradient: nn.Parameter | None = None
+        self._hooks: dict[int, Any] = {}  # By a weight's id.
+        self._optimizers = weakref.WeakSet(optimizer for state in earlier for optimizer in state._optimizers)
+        self._latest_with_gradient: nn.Parameter | None = None
         # FSDP puts gathered weights in the place of its own for the length of a pass.
         sharded = [module for module in model.modules() if hasattr(module, "unshard") and hasattr(module, "reshard")]
         self._sharded = weakref.WeakSet(part for module in sharded for part in module.modules())
@@ -46,37 +58,43 @@ class State:
         model = self.offloading.module()
         assert model is not None
         self.offloading.start(self.offloading.movable([w for _, w in self._own_weights(model).values()]))
-        self._taken = {id(w): _C.storage_id(w) for w in model.parameters() if _C.is_offloaded(w)}
+        self._endings.callback(_remove_all, self._hooks)
         self._endings.callback(register_optimizer_step_pre_hook(weakly(self._before_step)).remove)
         self._endings.callback(register_optimizer_step_post_hook(weakly(self._after_step)).remove)
         self._endings.callback(compat.hear_of_loaded_state(self._take_loaded))
+        self._endings.callback(own_loaded_tensors(self.offloading))
         self.update()
+        for optimizer in self._optimizers:
+            self._take_optimizer_state(optimizer)
 
     def remove(self, lazily: bool | None) -> None:
         pairs = [(w.grad, w) for _, w in self._weights.values() if w.grad is not None]
         self.offloading.remove(
             [pair for pair in (*pairs, *self._optimizer_state()) if _C.is_offloaded(pair[0])], lazily=lazily
         )
+        self.step_aside()
+
+    def step_aside(self) -> None:
+        """Lets go of the model, and leaves its tensors where they are."""
+        self.offloading.step_aside()
         self._finalizer()
         self._weights, self._shards, self._shard_ids, self._optimizers = {}, {}, set(), weakref.WeakSet()
 
     def update(self) -> None:
-        """Between passes. A weight whose address has been taken stays where it is."""
+        """Between passes, takes the tensors that the program has put in the model, or has stopped sharing."""
         model = self.offloading.module()
         assert model is not None
-        self._weights = self._own_weights(model)
+        self.offloading.account.take_addresses_back()
+        earlier, self._weights = self._weights, self._own_weights(model)
+        for key in (earlier.keys() - self._weights.keys()) & self._hooks.keys():
+            self._hooks.pop(key).remove()
         weights = [weight for _, weight in self._weights.values() if not nn.parameter.is_lazy(weight)]
-        with plain_modes():
-            unseen = [w for w in weights if not _C.is_offloaded(w) and self._taken.get(id(w)) != _C.storage_id(w)]
-            new = self.offloading.movable([weight for weight in unseen if weight.device == self.offloading.device])
-            self.offloading.take(new, [id(weight) for weight in new])
-            self._taken.update({id(w): _C.storage_id(w) for w in weights if _C.is_offloaded(w)})
-            for weight in weights:
-                if weight.requires_grad and self._hooks.get(id(weight)) != self._taken.get(id(weight), 0):
-                    self._hooks[id(weight)] = self._taken.get(id(weight), 0)
-                    self._endings.callback(weight.register_post_accumulate_grad_hook(weakly(self._on_gradient)).remove)
-                self._take_gradient(weight, owners=1)
-        self.offloading.offloader.set_in_optimizer(False)
+        buffers = {name: t for name, t in model.named_buffers() if self._is_dense(t) and t.nbytes >= _SMALLEST_BUFFER}
+        self._take({id(weight): weight for weight in weights} | buffers)
+        for weight in weights:
+            if weight.requires_grad and id(weight) not in self._hooks:
+                self._hooks[id(weight)] = weight.register_post_accumulate_grad_hook(weakly(self._on_gradient))
+            self._take_gradient(weight)
 
     def by_kind(self) -> dict[str, dict[str, torch.Tensor]]:
         """Each tensor on the device, by name."""
@@ -95,29 +113,28 @@ class State:
             for kind, tensors in kinds.items()
         }
 
-    def sizes(self, is_training: bool) -> tuple[int, int, dict[str, int]]:
-        """The bytes that can move and those that cannot, with the gradients to come, and what is stuck."""
+    def sizes(self, is_training: bool) -> Sizes:
         kinds = self.by_kind()
         stuck = {
             name: bytes_of([tensor])
             for kind in (WEIGHTS, GRADIENTS, OPTIMIZER)
             for name, tensor in kinds[kind].items()
-            if not _C.is_offloaded(tensor) and tensor.numel() > 1
+            if (not _C.is_offloaded(tensor) or _C.is_exposed(tensor)) and tensor.numel() > 1
         }
         tensors = [tensor for kind in kinds.values() for tensor in kind.values()]
-        movable = sum({_C.storage_id(t): _C.storage_bytes(t) for t in tensors if _C.is_offloaded(t)}.values())
-        fixed = bytes_of(tensor for tensor in tensors if not _C.is_offloaded(tensor))
+        cells = {_C.storage_id(tensor): tensor for tensor in tensors if _C.is_offloaded(tensor)}.values()
+        movable = [_C.storage_bytes(tensor) for tensor in cells if not _C.is_exposed(tensor)]
+        exposed = sum(_C.storage_bytes(tensor) for tensor in cells if _C.is_exposed(tensor))
+        outside = bytes_of(tensor for tensor in tensors if not _C.is_offloaded(tensor))
         trained = {name: w for name, w in kinds[WEIGHTS].items() if is_training and w.requires_grad}
-        movable += sum(w.nbytes for name, w in trained.items() if w.grad is None and name not in self._shards)
-        fixed += bytes_of(w for name, w in trained.items() if w.grad is None and name in self._shards)
+        movable += [w.nbytes for name, w in trained.items() if w.grad is None and name not in self._shards]
+        outside += bytes_of(w for name, w in trained.items() if w.grad is None and name in self._shards)
         if self.is_under_ddp:
-            fixed += stuck.setdefault("DDP's buckets", sum(weight.nbytes for weight in trained.values()))
-            # DDP makes each gradient resident again for a moment.
-            self.set_aside = 2 * max((weight.nbytes for weight in trained.values()), default=0)
-        return movable, fixed + self.set_aside, stuck
+            outside += stuck.setdefault("DDP's buckets", sum(weight.nbytes for weight in trained.values()))
+        return Sizes(sum(movable), outside + exposed, outside, max(movable, default=0), stuck)
 
     def note_step(self) -> None:
-        moved = sum(offloader.moved_bytes() for offloader in self.offloading.offloaders.values())
+        moved = sum(account.moved_bytes() for account in self.offloading.accounts.values())
         self.moved_bytes, self._moved_before = moved - self._moved_before, moved
 
     @property
@@ -134,32 +151,44 @@ class State:
                     found.setdefault(id(own), (name, own))
         return found
 
+    def _take(self, tensors: Mapping[Any, torch.Tensor]) -> None:
+        """Those that are on the device, can move, and are not state yet. A name stands for one thing in each step."""
+        offloading = self.offloading
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        new = [tensor for tensor in tensors.values() if tensor.device == offloading.device and not offloading.has(tensor)]
+        if new:
+            with plain_modes():
+                new = offloading.movable(new)
+                offloading.take(new, [names[id(tensor)] for tensor in new])
+
     def _on_gradient(self, weight: nn.Parameter) -> None:
-        # The engine still holds the tensor that it has just made the gradient.
-        self._take_gradient(weight, owners=2)
-        # DDP takes each gradient's address right after this hook, to compare it, and keeps nothing.
-        if self.is_under_ddp and (latest := self._latest_gradient) is not None and latest is not weight:
-            self._take_gradient(latest, owners=1)
-        self._latest_gradient = weight
+        # A gradient is born in the pool, unless a foreign kernel has made it. Then the engine still shares its memory
+        # now, so it is taken when the next one comes.
+        self._take_gradient(weight)
+        previous, self._latest_with_gradient = self._latest_with_gradient, weight
+        if previous is not None and previous is not weight:
+            self._take_gradient(previous)
 
-    def _take_gradient(self, weight: nn.Parameter, owners: int) -> None:
-        """If another thread is adding to the gradient now, that thread's hook takes it."""
-        if weight.grad is not None and not _C.is_offloaded(weight.grad):
-            _C.unless_accumulating(weight, functools.partial(self._take_idle_gradient, weight, owners))
-
-    def _take_idle_gradient(self, weight: nn.Parameter, owners: int) -> None:
+    def _take_gradient(self, weight: torch.Tensor) -> None:
         gradient = weight.grad
-        if gradient is None or _C.is_offloaded(gradient) or not self._is_dense(gradient) or gradient.requires_grad:
+        if gradient is None or self.offloading.has(gradient) or not self._is_dense(gradient):
             return
-        had_address_taken = _C.can_be_lazy(gradient) and not _C.is_lazy(gradient) and not self.is_under_ddp
-        if had_address_taken or _C.count_owners(gradient) > owners or gradient.nbytes != _C.storage_bytes(gradient):
+        if _C.is_offloaded(gradient):
+            self.offloading.take([gradient], [(id(weight), "grad")])
+        else:  # If another thread is adding to it now, that thread's hook takes it.
+            del gradient
+            _C.unless_accumulating(weight, functools.partial(self._take_plain_gradient, weight))
+
+    def _take_plain_gradient(self, weight: torch.Tensor) -> None:
+        gradient = weight.grad
+        if gradient is None or gradient.requires_grad or _C.has_other_owners(gradient):
             return
-        with plain_modes():
-            if _C.guard_gradient(weight, gradient, _compat.impl_swapper()):
-                self.offloading.take([gradient], [(id(weight), "grad")])
+        if _C.guard_gradient(weight, gradient, _compat.impl_swapper()):
+            self._take({(id(weight), "grad"): gradient})
 
     def _is_dense(self, tensor: torch.Tensor) -> bool:
-        return _nested.is_plain(tensor) and tensor.device == self.offloading.device and tensor.numel() > 0
+        is_plain = not nn.parameter.is_lazy(tensor) and _nested.is_plain(tensor)
+        return is_plain and tensor.device == self.offloading.device and tensor.numel() > 0
 
     def _is_own(self, weight: torch.Tensor) -> bool:
         return id(weight) in self._weights or id(weight) in self._shard_ids
@@ -175,63 +204,37 @@ class State:
 
     def _take_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
         counts: collections.Counter[int] = collections.Counter()
-        names = {}
+        tensors = {}
         for tensor, weight in self._optimizer_state(optimizer):
             if self._is_dense(tensor) and tensor.numel() > 1 and not tensor.requires_grad:
                 counts[id(weight)] += 1
-                names[id(tensor)] = tensor, (id(weight), counts[id(weight)])
-        unmanaged = [t for t, _ in names.values() if not _C.can_be_lazy(t) or _C.is_lazy(t)]
-        tensors = [*(t for t, _ in names.values() if _C.is_offloaded(t)), *self.offloading.movable(unmanaged)]
-        with plain_modes():
-            self.offloading.take(tensors, [names[id(tensor)][1] for tensor in tensors])
+                tensors[id(weight), id(optimizer), counts[id(weight)]] = tensor
+        self._take(tensors)
 
-    def _take_loaded(self, weight: torch.Tensor, value: Any) -> Any:
-        is_ours = id(weight) in self._weights and isinstance(value, torch.Tensor)
-        if not is_ours or not self._is_dense(value) or value.numel() <= 1 or _C.is_offloaded(value):
-            return value
-        # It may be the caller's own tensor, which must stay as it is.
-        with plain_modes():
-            self.offloading.take([own := value.detach()], [(id(weight), "loaded")])
-        return own
+    def _take_loaded(self, weight: torch.Tensor, value: torch.Tensor) -> None:
+        if id(weight) in self._weights and self._is_dense(value) and value.numel() > 1:
+            self._take({(id(weight), "loaded"): value})
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if optimizer not in self._optimizers:
-            if not any(self._is_own(weight) for group in optimizer.param_groups for weight in group["params"]):
-                return None
-            self._optimizers.add(optimizer)
-            self._endings.callback(optimizer.register_state_dict_post_hook(weakly(self._export)).remove)
-            self._take_optimizer_state(optimizer)
-        self._enter_optimizer()
-        # A closure runs a whole pass, whose tensors are not the optimizer's.
-        if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": functools.partial(self._run_closure, kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], functools.partial(self._run_closure, args[1]), *args[2:]), kwargs
-        return None
-
-    def _enter_optimizer(self) -> None:
-        for _, weight in self._weights.values() if self.is_under_ddp else ():
-            self._take_gradient(weight, owners=1)
-        self.before_step()
-        self.offloading.offloader.set_in_optimizer(True)
-
-    def _run_closure(self, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.offloading.offloader.set_in_optimizer(False)
-        loss = closure(*args, **kwargs)
-        self._enter_optimizer()
-        return loss
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if self._is_own(weight)]
+        if not weights:
+            return
+        self._optimizers.add(optimizer)
+        self.offloading.account.take_addresses_back()
+        self._take_optimizer_state(optimizer)
+        for weight in weights:
+            self._take_gradient(weight)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if optimizer in self._optimizers:
-            self.offloading.offloader.set_in_optimizer(False)
             self._take_optimizer_state(optimizer)
             self.note_step()
+            self.after_step()
 
-    def _export(self, _: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-        """With aliases, as a model's state dict has. The offloader can tell when those are gone."""
-        state = _nested.map_tensors(lambda tensor: tensor.detach() if _C.is_offloaded(tensor) else tensor, state)
-        self.offloading.offloader.note_export()
-        return state
+
+def _remove_all(hooks: dict[int, Any]) -> None:
+    while hooks:
+        hooks.popitem()[1].remove()
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -240,6 +243,5 @@ def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: None if (alive := reference()) is None else alive(*args)
 
 
-def resident_bytes(offloading: Offloading, tensors: Sequence[torch.Tensor]) -> int:
-    managed = sum(offloader.resident_bytes(tensors) for offloader in offloading.offloaders.values())
-    return managed + bytes_of(tensor for tensor in tensors if not _C.is_offloaded(tensor))
+def resident_bytes(tensors: Sequence[torch.Tensor]) -> int:
+    return _C.resident_bytes(tensors) + bytes_of(tensor for tensor in tensors if not _C.is_offloaded(tensor))

@@ -35,6 +35,7 @@ class Backward(NamedTuple):
     guesses: list[int]
     leaves: list[list[tuple[int, int]]]  # The gradients that it completes: a parameter's index or -1, and bytes.
     measuring_peak: int  # The most bytes that calling any one of them took.
+    largest_sum: int  # The most bytes that adding two gradients of one tensor takes.
 
 
 class _Layout(NamedTuple):
@@ -88,7 +89,7 @@ class _Measurement:
         self._owners: collections.Counter[int] = collections.Counter()
         self._steps: list[Step] = []
         self._known: dict[object, _Result] = {}
-        self._most = 0
+        self._most = self._largest_sum = 0
         self._take_pieces = {step.node for step in walk.order if step.takes_pieces}
 
     def run(self, parameters: Mapping[int, int]) -> Backward:
@@ -112,8 +113,10 @@ class _Measurement:
         positions = [len(ops), *(position_of(number) for number, _ in steps)]
         held = [sum(nbytes for head, nbytes in heads.items() if head <= position) for position in positions]
         waiting = [profile[start] + nbytes for start, nbytes in zip(starts, held, strict=True)]
-        running = [live + nbytes for live, nbytes in zip(running, held, strict=True)]
-        return Backward(steps, waiting, running, guesses, leaves, self._most)
+        # A node reads the state that its operator read.
+        state = [0, *(ops[position].state_bytes for position in positions[1:])]
+        running = [sum(parts) for parts in zip(running, held, state, strict=True)]
+        return Backward(steps, waiting, running, guesses, leaves, self._most, self._largest_sum)
 
     def _layout_for(self, node: Any, index: int) -> _Layout:
         layout = _Layout.dense(*autograd.gradient_shape(node, index))
@@ -168,6 +171,8 @@ class _Measurement:
                 if old.layout.is_view or self._owners[old.storage] > 1 or not old.layout.fills_storage():
                     dense = _Layout.dense(old.layout.shape, old.layout.dtype)
                     total = self._new(dense._replace(stride=old.layout.stride) if old.layout.fills_storage() else dense)
+                added = {old.storage, gradient.storage, total.storage}
+                self._largest_sum = max(self._largest_sum, sum(self._sizes[storage] for storage in added))
                 self._owners.update([total.storage])
                 self._owners.subtract([old.storage, gradient.storage])
                 self._steps.append(Step((old.storage, total.storage, *(each.storage for _, each in arriving))))

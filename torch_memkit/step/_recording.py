@@ -17,7 +17,8 @@ _GENERATOR_STATE = 2 * 5056
 
 
 class Recording:
-    def __init__(self, native: "_C.Pass", device: torch.device) -> None:
+    def __init__(self, native: "_C.Pass", device: torch.device, has_pool: bool) -> None:
+        """With a pool, which can move whatever the program holds, autocast's cached casts are left to that."""
         self.native, self.device = native, device
         self.ops, self.values, self.buffers, self.slots = (
             native.ops(),
@@ -28,6 +29,11 @@ class Recording:
         # Logits that are held whole go with their gradient, long before the pass ends.
         self.unexplained = max(native.unexplained() - sum(op.pieces_held for op in self.ops), 0)
         self._node_numbers = [op.node for op in self.ops]
+        self.left_to_pool = frozenset(self._unreleased()) - self.outputs() if has_pool else frozenset()
+        for position, op in enumerate(self.ops):
+            for value in (*op.results, *op.reads):
+                if value >= 0 and (index := self.values[value].buffer) in self.left_to_pool:
+                    self.buffers[index] = self.buffers[index]._replace(released=position + 1)
 
     def position_of(self, sequence_number: int) -> int:
         """The first operator that ran after that autograd node was made."""

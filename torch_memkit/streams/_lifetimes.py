@@ -68,8 +68,10 @@ def free(obj: Any) -> None:
     """Give back the storage of the tensors in `obj` now, with no host sync. Reading them or their views then raises."""
     tensors = [tensor for tensor in _nested.dense_tensors(obj) if not tensor.is_meta]
     for tensor in tensors:
-        if _C.is_offloaded(tensor):
+        if _C.is_state(tensor):
             raise RuntimeError("cannot free an offloaded weight. Call remove() on its handle first. Nothing was freed.")
+        if _C.is_offloaded(tensor):
+            _C.materialize(tensor)  # This takes it out of its budget.
         if _C.is_lazy(tensor):
             continue
         storage = tensor.untyped_storage()

@@ -2,14 +2,17 @@
 
 import bisect
 import contextlib
+import copy
 import mmap
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from torch_memkit import _nested
 from torch_memkit._native import _C
 from torch_memkit.weights._files import watch
 
@@ -24,10 +27,7 @@ def bound_to_their_files(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     foreign = {id(tensor) for tensor in tensors if _may_be_mapped(tensor)}
     if not foreign:
         return list(tensors)
-    mappings = [
-        (int(begin, 16), int(end, 16), int(offset, 16), int(inode), path)
-        for begin, end, offset, inode, path in _PRIVATE_MAPPING.findall(Path("/proc/self/maps").read_bytes())
-    ]
+    mappings = _private_mappings()
     files: dict[bytes, _C.StableFile] = {}
     bound: dict[int, torch.Tensor] = {}
 
@@ -51,6 +51,39 @@ def bound_to_their_files(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return bound[address].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return [bind(tensor) if id(tensor) in foreign else tensor for tensor in tensors]
+
+
+def load_without_touching_mappings(
+    _: torch.nn.Module, method: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Stands in for `load_state_dict`. Copying from a mapping would leave all of its pages in the process."""
+    is_assigning = kwargs.get("assign", args[1:2] and args[1])
+    if isinstance(state_dict, dict) and not is_assigning:
+        dense = _dense_values(state_dict)
+        state_dict = copy.copy(state_dict)  # With the metadata that torch keeps on it.
+        state_dict.update(zip(dense, bound_to_their_files(list(dense.values())), strict=True))
+    return method(state_dict, *args, **kwargs)
+
+
+def has_foreign_owner(tensor: torch.Tensor) -> bool:
+    """Whether its memory is another object's, such as the array behind `torch.from_numpy`, which may still be used."""
+    if not _C.has_foreign_memory(tensor) or _may_be_mapped(tensor):
+        return False
+    address = tensor.untyped_storage().data_ptr()
+    return not any(begin <= address < end for begin, end, *_ in _private_mappings())
+
+
+def _dense_values(state_dict: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
+    tensors = {name: value for name, value in state_dict.items() if type(value) is torch.Tensor}
+    return {name: tensor for name, tensor in tensors.items() if _nested.is_plain(tensor) and tensor.numel()}
+
+
+def _private_mappings() -> list[tuple[int, int, int, int, bytes]]:
+    """For each private mapping of a file: its first and last address, its offset, and the file's inode and path."""
+    return [
+        (int(begin, 16), int(end, 16), int(offset, 16), int(inode), path)
+        for begin, end, offset, inode, path in _PRIVATE_MAPPING.findall(Path("/proc/self/maps").read_bytes())
+    ]
 
 
 def _may_be_mapped(tensor: torch.Tensor) -> bool:

@@ -70,7 +70,7 @@ def offload_weights(
             f"the memory of {next(iter(seen))}, such as a view, a kept state_dict() or another process."
         )
     if movable:
-        offloading.offloader.set_reserved(min(resident, limit - smallest))
+        offloading.count_immovable(min(resident, limit - smallest))
     offloading.start(movable)
     return handle
 

@@ -1,4 +1,4 @@
-"""A module's weights under an offloader: handing them over, following them through `.to()`, and giving them back."""
+"""A module's weights in an account of the pool: handing them over, following them through `.to()`, and giving them back."""
 
 import collections
 import weakref
@@ -10,15 +10,16 @@ from torch import nn
 
 from torch_memkit import _nested
 from torch_memkit._changes import plain_modes, to_the_end
+from torch_memkit._compat import cublas
 from torch_memkit._compat import modules as compat
-from torch_memkit._compat import saving
 from torch_memkit._device import Device, accelerator_device, share_of_free
 from torch_memkit._native import _C
 from torch_memkit._overrides import Override, Overrides, overrides_of
 from torch_memkit.lazy import lazy_alloc, materialize
 from torch_memkit.streams._transfer import start_engine
-from torch_memkit.weights._mapped import bound_to_their_files
+from torch_memkit.weights._mapped import bound_to_their_files, has_foreign_owner, load_without_touching_mappings
 from torch_memkit.weights._rebind import can_rebind, rebind
+from torch_memkit.weights._saving import SavingPatches, save_within_budget
 
 _CACHE_HEADROOM = 4
 
@@ -26,7 +27,7 @@ _CACHE_HEADROOM = 4
 class Options(NamedTuple):
     budget: int
     prefetch: int
-    largest_own_need: int | None = None
+    owns_results: bool = False
     folder: bytes = b""
 
 
@@ -39,10 +40,17 @@ class _Origin(NamedTuple):
 class Offloading:
     """The module refers to this, so nobody else has to."""
 
-    def __init__(self, module: nn.Module, device: torch.device, options: Options) -> None:
+    def __init__(
+        self, module: nn.Module, device: torch.device, options: Options, earlier: Sequence["Offloading"] = ()
+    ) -> None:
+        """It takes the place of the `earlier` ones, whose tensors it will give back to where those found them."""
         self.module, self.device, self.options = weakref.ref(module), device, options
-        self.offloaders: dict[torch.device, _C.Offloader] = {}
+        self.accounts: dict[torch.device, _C.Account] = {}
+        self._claim: _C.Claim | None = None
+        self._patches: SavingPatches | None = None
         self._origins = {id(t): _Origin(t, t.device, _C.is_lazy(t)) for t in (*module.parameters(), *module.buffers())}
+        for other in earlier:
+            self._origins |= {key: origin for key, origin in other._origins.items() if key in self._origins}
         self._keys: dict[Hashable, int] = {}
         self._conversions = 0
         self.after_move: Callable[[], None] = lambda: None  # Before the new device has any weight to manage.
@@ -51,14 +59,16 @@ class Offloading:
             *(part for part in list(module.modules())[1:] if next(part.parameters(False), None) is not None),
         ]
         converting = (Override(part, compat.CONVERTING_METHOD, self._convert) for part in converted)
-        self._overrides = Overrides([Override(module, "state_dict", self._export), *converting])
+        overrides = [Override(module, "load_state_dict", load_without_touching_mappings), *converting]
+        if hasattr(type(module), "save_pretrained"):
+            overrides.append(Override(module, "save_pretrained", save_within_budget))
+        self._overrides = Overrides(overrides)
 
     @staticmethod
     def all_in(module: nn.Module) -> list["Offloading"]:
-        found = (
-            getattr(o.around, "__self__", None) for part in module.modules() for o in overrides_of(part, "state_dict")
-        )
-        return [owner for owner in found if isinstance(owner, Offloading)]
+        overrides = ((part, o) for part in module.modules() for o in overrides_of(part, compat.CONVERTING_METHOD))
+        found = ((part, getattr(override.around, "__self__", None)) for part, override in overrides)
+        return [owner for part, owner in found if isinstance(owner, Offloading) and owner.module() is part]
 
     def start(self, weights: Sequence[torch.Tensor]) -> None:
         """All or nothing. The module's other tensors move to the device as they are."""
@@ -67,7 +77,7 @@ class Offloading:
         try:
             with plain_modes():
                 self.take(weights, [id(weight) for weight in weights])
-                others = [t for t in (*module.parameters(), *module.buffers()) if not _C.is_offloaded(t)]
+                others = [t for t in (*module.parameters(), *module.buffers()) if not self.has(t)]
                 if any(tensor.device != self.device for tensor in others):
                     materialize(others, device=self.device)
             self._overrides.install()
@@ -76,16 +86,30 @@ class Offloading:
             raise
 
     @property
-    def offloader(self) -> "_C.Offloader":
-        if self.device not in self.offloaders:
+    def account(self) -> "_C.Account":
+        """That of the device which the module is on now."""
+        if self.device not in self.accounts:
             start_engine(self.device)
-            saving.open_files_late()  # Lending a tensor to a save can fail, as when the disk is full.
+            self._patches = SavingPatches.shared()
             module, on_cpu = self.module(), self.device.type == "cpu"
             # A second copy on disk pays only if the page cache can hold it beside the first.
             needed = _CACHE_HEADROOM * bytes_of(module.parameters() if module else ())
-            may_cache = on_cpu and needed <= share_of_free(self.device)
-            self.offloaders[self.device] = _C.Offloader(self.device, may_cache=may_cache, **self.options._asdict())
-        return self.offloaders[self.device]
+            self.accounts[self.device] = _C.Account(
+                self.device,
+                may_cache=on_cpu and needed <= share_of_free(self.device),
+                product_workspace=cublas.bytes_of_each_product(self.device),
+                **self.options._asdict(),
+            )
+        return self.accounts[self.device]
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is state in this module's account."""
+        return self.device in self.accounts and self.account.has_as_state(tensor)
+
+    def count_immovable(self, nbytes: int) -> None:
+        """These bytes of the module's tensors cannot be in the pool, and count against the budget all the same."""
+        self._claim = None
+        self._claim = _C.Claim(self.account, nbytes)
 
     def movable(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Those whose memory nothing else can see. Offloading another would cut its alias off, and free nothing."""
@@ -95,11 +119,13 @@ class Offloading:
         owners = collections.Counter(_C.storage_id(tensor) for tensor in plain if can_rebind(tensor))
 
         def is_movable(tensor: torch.Tensor) -> bool:
-            if _C.is_offloaded(tensor) or not can_rebind(tensor):
+            if not can_rebind(tensor):
                 return False
+            if _C.is_offloaded(tensor):
+                return not self.has(tensor)
             if tensor.device != self.device or (tensor.is_cpu and _C.is_lazy(tensor)):
                 return True  # As `.to` makes a copy, and a lazy storage is taken over with its aliases.
-            is_shared = tensor.is_cpu and tensor.is_shared()
+            is_shared = tensor.is_cpu and (tensor.is_shared() or has_foreign_owner(tensor))
             return not is_shared and _C.count_owners(tensor) == owners[_C.storage_id(tensor)]
 
         return list(filter(is_movable, plain))
@@ -109,7 +135,7 @@ class Offloading:
         if not tensors:
             return
         keys = [self._keys.setdefault(name, len(self._keys)) for name in names]
-        managed = self.offloader.manage(bound_to_their_files(tensors), keys)
+        managed = self.account.take_state(bound_to_their_files(tensors), keys)
 
         def rebind_all() -> None:
             for tensor, data in zip(tensors, managed, strict=True):
@@ -127,6 +153,7 @@ class Offloading:
         origins = [*self._origins.values(), *(_Origin(tensor, tensor.device, False) for tensor in added)]
         origins += [_Origin(t, self._origins.get(id(w), _Origin(w, w.device, False)).device, False) for t, w in others]
         origins = [origin if lazily is None else origin._replace(was_lazy=lazily) for origin in origins]
+        self.close()
         with plain_modes():
             # These stay on their storages, so ties and aliases hold.
             for origin in origins:
@@ -136,9 +163,7 @@ class Offloading:
                     and _C.is_offloaded(origin.tensor)
                 ):
                     _C.materialize(origin.tensor)
-            datas = [origin.tensor.detach() for origin in origins]
-            for offloader in self.offloaders.values():
-                datas = offloader.release(datas)
+            datas = _C.release_lazily([origin.tensor.detach() for origin in origins])
             moves = []
             for origin, data in zip(origins, datas, strict=True):
                 if origin.tensor.device != origin.device:
@@ -149,15 +174,26 @@ class Offloading:
             def commit() -> None:
                 for tensor, data in moves:
                     rebind(tensor, data)
-                self._overrides.remove()
-                self._origins, self.offloaders = {}, {}
+                self.step_aside()
 
             to_the_end(commit)
+
+    def close(self) -> None:
+        """Ends the budget. Nothing moves, and each tensor becomes a plain one when it is next used."""
+        self._claim = None
+        for account in self.accounts.values():
+            account.close()
+
+    def step_aside(self) -> None:
+        """Lets go of the module, and leaves its tensors where they are."""
+        self.close()
+        self._overrides.remove()
+        self._origins, self.accounts, self._patches = {}, {}, None
 
     def settle(self, changed: Sequence[torch.Tensor]) -> None:
         """After a conversion has given these weights new memory."""
         module = self.module()
-        if module is not None and not self.offloaders:  # They fitted so far.
+        if module is not None and not self.accounts:  # They fitted so far.
             changed = list(module.parameters()) if bytes_of(module.parameters()) > self.options.budget else []
         weights = self.movable([weight for weight in changed if weight.device == self.device])
         self.take(weights, [id(weight) for weight in weights])
@@ -170,24 +206,16 @@ class Offloading:
             result = method(*args, **kwargs)
         finally:
             self._conversions -= 1
-        changed = [
-            w for w in module.parameters(False) if before.get(id(w)) != _C.storage_id(w) and not _C.is_offloaded(w)
-        ]
+        changed = [w for w in module.parameters(False) if before.get(id(w)) != _C.storage_id(w) and not self.has(w)]
         for weight in changed:
             if weight.device != self.device and (weight.is_cpu or weight.is_cuda):
-                self.device = weight.device
+                self.device, self._claim = weight.device, None
                 self._origins = {key: origin._replace(device=weight.device) for key, origin in self._origins.items()}
                 self.after_move()
-        if self.offloaders or not self._conversions:
+        if self.accounts or not self._conversions:
             with plain_modes():
                 self.settle(changed)
         return result
-
-    def _export(self, _: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        state = method(*args, **kwargs)
-        for offloader in self.offloaders.values():
-            offloader.note_export()
-        return state
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:

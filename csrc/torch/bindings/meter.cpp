@@ -4,8 +4,8 @@
 
 #include "torch/bindings/module.h"
 #include "torch/lazy/tensor.h"
-#include "torch/meter/tracker.h"
 #include "torch/pinned/in_place.h"
+#include "torch/tracking/tracker.h"
 
 namespace memkit {
 namespace {

@@ -14,7 +14,8 @@ PYBIND11_MODULE(_C, module) {
   memkit::bind_streams(module);
   memkit::bind_data(module);
   memkit::bind_weights(module);
+  memkit::bind_pool(module);
   memkit::bind_meter(module);
   memkit::bind_dry_run(module);
-  memkit::bind_checkpoint(module);
+  memkit::bind_tape(module);
 }

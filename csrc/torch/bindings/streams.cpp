@@ -1,24 +1,23 @@
 #include "torch/bindings/module.h"
 #include "torch/streams/segments.h"
 #include "torch/streams/stream_gc.h"
-#include "torch/transfer/engine.h"
+#include "torch/tiers/engine.h"
 
 namespace memkit {
 
 void bind_streams(py::module_& module) {
   module.def("record_stream", &streams::record_stream);
-  module.def("start_engine", &transfer::Engine::start, py::kw_only(), "upload"_a, "download"_a);
+  module.def("start_engine", &tiers::Engine::start, py::kw_only(), "upload"_a, "download"_a);
   module.def(
-      "upload",
-      [](const at::Tensor& tensor, c10::Device device) { return transfer::Engine::of(device).upload(tensor); },
+      "upload", [](const at::Tensor& tensor, c10::Device device) { return tiers::Engine::of(device).upload(tensor); },
       WithoutGil());
   module.def(
-      "download", [](const at::Tensor& tensor) { return transfer::Engine::of(tensor.device()).download(tensor); },
+      "download", [](const at::Tensor& tensor) { return tiers::Engine::of(tensor.device()).download(tensor); },
       WithoutGil());
   module.def(
       "upload_into",
       [](const at::Tensor& target, const at::Tensor& tensor) {
-        transfer::Engine::of(target.device()).upload_into(target, tensor);
+        tiers::Engine::of(target.device()).upload_into(target, tensor);
       },
       WithoutGil());
   module.def("free_storage", &streams::free_storage);

@@ -78,6 +78,7 @@ class Allocation {
  private:
   // A request that does not fit is granted all the same, so that the run can tell how much it needs.
   void take_from_card() {
+    meter::Payer::tell_this_threads(device_, nbytes_);
     std::lock_guard lock(locks::watchers);
     TORCH_CHECK(model_ = state.model, kLeftOverMessage);
     const auto& allocator = model_->allocator;

@@ -38,7 +38,8 @@ bool Call::autograd_is_watching() const {
 
 void Call::run() const {
   ModesGuard eager({.host_allocator = current_modes.host_allocator});
-  pass_on();
+  const bool is_wrapped = ops::KernelWrapper::is_waiting() && is_on_ordinary_tensors();
+  op.redispatchBoxed(is_wrapped ? keys.add(ops::kTapeKey) : keys, &stack);
 }
 
 void Call::run_with(ops::Substitute::Kernel kernel) const {
@@ -86,7 +87,11 @@ void Call::with_offloaded_operands(c10::function_ref<void()> body) const {
     if (first < providers.size()) return providers[first]->run(*this, [&] { self(self, first + 1); });
     body();
     // An operator with no view rule may still return an alias, and that needs a guard before the bytes go.
-    if (first > 0) adopt_results();
+    if (first == 0) return;
+    adopt_results();
+    // An operator such as `set_` gives its operand another storage.
+    for (const auto& operand : operands)
+      if (operand.written) update_key(operand.tensor);
   };
   from(from, 0);
 }

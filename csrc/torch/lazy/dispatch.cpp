@@ -6,10 +6,10 @@
 
 #include "torch/lazy/eager.h"
 #include "torch/lazy/factories.h"
+#include "torch/lazy/pinned_factories.h"
 #include "torch/lazy/record.h"
 #include "torch/modes.h"
 #include "torch/ops/dispatch_modes.h"
-#include "torch/pinned/factories.h"
 
 namespace memkit::lazy {
 namespace {
@@ -67,8 +67,11 @@ void dispatch_lazy(const Call& call, bool inside_block) {
     default:
       break;
   }
-  if (std::ranges::any_of(call.operands, &Operand::is_managed))
-    return call.with_offloaded_operands([&] { run_for_real(call, false); });
+  if (std::ranges::any_of(call.operands, &Operand::is_managed)) {
+    // A checkpoint that is copied into a model under a budget must not stay in memory beside it.
+    const bool sources_stay_lazy = call.kind == Kind::kCopy && call.operands[0].is_managed();
+    return call.with_offloaded_operands([&] { run_for_real(call, sources_stay_lazy); });
+  }
   // Outside a block too, so that `load_state_dict` of a lazy checkpoint into a lazy model reads nothing.
   const bool copies_a_recipe = call.kind == Kind::kCopy && std::ranges::all_of(call.operands, &Operand::has_recipe);
   if (!(inside_block || copies_a_recipe) || !defer(call)) run_for_real(call, inside_block);
@@ -82,7 +85,7 @@ void dispatch_real(const Call& call, bool inside_block, bool in_role) {
     if (call.kind == Kind::kSequence && defer_sequence(call)) return;
   }
   call.run();
-  if (in_role) pinned::move_to_role_allocator(call.stack.back());
+  if (in_role) move_to_role_allocator(call.stack.back());
 }
 
 // The operators that a mode calls do not come back here, so a provider must lend its bytes around the mode.
@@ -99,7 +102,7 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   MetadataOnly nested_operators_may_read(false);
   const bool modes_apply = keys.has(kModeKey);
   std::optional<ModesGuard> role_off;
-  if (modes_apply && current_modes.host_allocator && !pinned::is_factory(op))
+  if (modes_apply && current_modes.host_allocator && !is_served_by_role(op))
     role_off.emplace(Modes{current_modes.lazy});
 
   std::optional<at::impl::MaybeSetTLSOnEntryGuard> snapshot;  // All that torch's own kernel for our key does.

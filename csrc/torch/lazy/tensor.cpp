@@ -20,14 +20,24 @@ constexpr size_t kSmallestRecomputation = 1 << 20;
 constexpr size_t kMostRecomputations = 64;
 
 thread_local int recipe_locks_held = 0;
+std::atomic<uint64_t> tensors_made = 0;
 
 class LazyTensorImpl final : public c10::TensorImpl {
  public:
   // Takes the place of `plain`, which nothing else may refer to yet.
-  explicit LazyTensorImpl(TensorImpl& plain) : TensorImpl(plain.key_set(), plain.dtype(), plain.device()) {
+  explicit LazyTensorImpl(TensorImpl& plain, c10::Storage storage = {})
+      : TensorImpl(plain.key_set(), plain.dtype(), plain.device()) {
     copy_tensor_metadata(&plain, this, plain.version_counter(), plain.allow_tensor_metadata_change());
     set_autograd_meta(std::move(compat::autograd_meta(plain)));
+    if (storage) storage_ = std::move(storage);
     update_key();
+  }
+  ~LazyTensorImpl() override { LazyTensorImpl::release_resources(); }
+
+  void release_resources() override {
+    // The storage goes first, so that the end of the lease finds this tensor gone.
+    TensorImpl::release_resources();
+    stand_guard_over(nullptr);
   }
 
   bool has_storage() const override { return touch(), TensorImpl::has_storage(); }
@@ -52,7 +62,11 @@ class LazyTensorImpl final : public c10::TensorImpl {
     update_key();
   }
 
-  void update_key() { set_key(LazyStorage::of(*this)); }
+  void update_key() {
+    auto* storage = LazyStorage::of(*this);
+    if (storage != guarded()) stand_guard_over(storage);
+    set_key(storage);
+  }
 
   void set_key(bool wanted) {
     // A Python subclass needs the key for its own dispatch.
@@ -64,13 +78,38 @@ class LazyTensorImpl final : public c10::TensorImpl {
   void touch() const {
     if (auto* storage = LazyStorage::of(*this)) {
       if (MetadataOnly::active) return;
-      storage->materialize();
+      if (const auto& provider = storage->provider()) {
+        provider->give_address(*storage, {address_lease_, serial_});
+      } else {
+        storage->materialize();
+      }
     }
     if (key_set_.has(kTensorKey)) const_cast<LazyTensorImpl*>(this)->update_key();
   }
+
+  LazyStorage* guarded() const { return guarded_.load(); }
+
+  // Several threads may notice at once that the storage has become real.
+  void stand_guard_over(LazyStorage* storage) {
+    if (storage) {
+      c10::raw::weak_intrusive_ptr::incref(storage);
+      storage->count_guards(+1);
+    }
+    auto* earlier = guarded_.exchange(storage);
+    if (!earlier) return;
+    earlier->count_guards(-1);
+    c10::raw::weak_intrusive_ptr::decref(earlier);
+    if (storage || earlier != storage_.unsafeGetStorageImpl()) address_lease_.reset();
+  }
+
+  const uint64_t serial_ = tensors_made++;
+  std::atomic<LazyStorage*> guarded_ = nullptr;  // A weak reference.
+  mutable std::shared_ptr<void> address_lease_;
 };
 
 }  // namespace
+
+uint64_t next_tensor_serial() { return tensors_made; }
 
 RecipeLock::RecipeLock() { locks::recipes.lock(), ++recipe_locks_held; }
 RecipeLock::~RecipeLock() { --recipe_locks_held, locks::recipes.unlock(); }
@@ -104,10 +143,11 @@ void LazyStorage::release_resources() {
   value_.reset();
   if (provider_) provider_->forget(*this);
   provider_.reset();
+  contents_.reset();
 }
 
-LazyStorage* LazyStorage::of(const c10::TensorImpl& tensor) {
-  auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+LazyStorage* LazyStorage::of(const c10::Storage& bytes) {
+  auto* storage = bytes.unsafeGetStorageImpl();
   if (!storage || &typeid(*storage) != &typeid(LazyStorage)) return nullptr;
   auto* lazy = static_cast<LazyStorage*>(storage);
   return lazy->state_ == State::kReal ? nullptr : lazy;
@@ -184,8 +224,8 @@ ValuePtr recipe_of(const at::TensorBase& tensor) {
   return storage && !storage->provider() ? storage->value() : nullptr;
 }
 
-at::Tensor guarded_twin(const at::Tensor& plain) {
-  return at::detail::make_tensor<LazyTensorImpl>(*plain.unsafeGetTensorImpl());
+at::Tensor guarded_twin(const at::Tensor& plain, c10::Storage storage) {
+  return at::detail::make_tensor<LazyTensorImpl>(*plain.unsafeGetTensorImpl(), std::move(storage));
 }
 
 bool can_be_lazy(const at::TensorBase& tensor) {

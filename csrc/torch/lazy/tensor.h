@@ -27,17 +27,30 @@ class RecipeLock {
 struct Call;
 class LazyStorage;
 
+// What a provider keeps for one of its storages.
+struct Contents {};
+
+// A tensor through which code outside the dispatcher is asking for a storage or its address.
+struct Asker {
+  std::shared_ptr<void>& lease;  // The tensor keeps this for as long as it has the storage.
+  uint64_t serial;               // Guarded tensors are numbered in the order of their making.
+};
+uint64_t next_tensor_serial();
+
 // Supplies the bytes of storages that have no recipe of their own and go back to being lazy after each use.
 class Provider {
  public:
   virtual ~Provider() = default;
   // Runs `body` while its storages among the call's operands have their bytes.
   virtual void run(const Call& call, c10::function_ref<void()> body) = 0;
+  // Gives the storage its bytes for good.
   virtual void make_real(LazyStorage& storage) = 0;
+  // Gives the storage its bytes, at least for as long as the asking tensor has it.
+  virtual void give_address(LazyStorage& storage, Asker) { make_real(storage); }
   // Before that, it may carry out an ATen operator in a way of its own, and return true.
   virtual bool takes_over(const Call& call) = 0;
   // The storage has died. This comes on any thread, under any lock.
-  virtual void forget(const LazyStorage&) noexcept {}
+  virtual void forget(LazyStorage&) noexcept {}
   // Whether its storages can have their bytes for any operator, and so pass for ordinary ones.
   virtual bool offloads() const = 0;
 };
@@ -55,13 +68,18 @@ class LazyStorage final : public c10::StorageImpl {
   static int64_t total_bytes() { return total_bytes_; }
 
   // The tensor's storage if that is not real yet. Touches nothing.
-  static LazyStorage* of(const c10::TensorImpl& tensor);
+  static LazyStorage* of(const c10::Storage& storage);
+  static LazyStorage* of(const c10::TensorImpl& tensor) { return of(tensor.unsafe_storage()); }
   static LazyStorage* of(const at::TensorBase& tensor) { return of(*tensor.unsafeGetTensorImpl()); }
 
   void materialize();
   bool will_be_pinned() const { return pinned_; }
 
   const std::shared_ptr<Provider>& provider() const { return provider_; }
+  const std::shared_ptr<Contents>& contents() const { return contents_; }
+  // The count of guarded tensors over it. Any other owner would read its bytes without asking.
+  int guards() const { return guards_; }
+  void count_guards(int change) { guards_ += change; }
 
   // The rest need the recipe lock, or the provider's.
   bool has_temporary_bytes() const { return state_ == State::kTemporary; }
@@ -72,6 +90,7 @@ class LazyStorage final : public c10::StorageImpl {
   void hand_over(std::shared_ptr<Provider> provider, ValuePtr value) {
     provider_ = std::move(provider), value_ = std::move(value);
   }
+  void set_contents(std::shared_ptr<Contents> contents) { contents_ = std::move(contents); }
   size_t misalignment() const { return value_->misalignment; }
 
   // Gives the storage `range` of its bytes, for one operator, while it keeps its recipe. With an empty range
@@ -94,6 +113,8 @@ class LazyStorage final : public c10::StorageImpl {
   std::atomic<State> state_{State::kLazy};
   ValuePtr value_;
   std::shared_ptr<Provider> provider_;
+  std::shared_ptr<Contents> contents_;
+  std::atomic<int> guards_ = 0;
   const bool pinned_;
   const c10::Stream home_stream_;
   size_t recomputed_bytes_ = 0;
@@ -123,7 +144,8 @@ at::Tensor bytes_of(const c10::Storage& storage);
 ValuePtr recipe_of(const at::TensorBase& tensor);
 
 // A tensor that can stand guard over a lazy storage, made from `plain`'s metadata. It takes the autograd state away.
-at::Tensor guarded_twin(const at::Tensor& plain);
+// With `storage`, it lies over that in the place of `plain`'s own.
+at::Tensor guarded_twin(const at::Tensor& plain, c10::Storage storage = {});
 
 // Whether the tensor's class can stand guard over a lazy storage.
 bool can_be_lazy(const at::TensorBase& tensor);

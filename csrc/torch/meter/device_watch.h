@@ -35,6 +35,9 @@ class DeviceWatcher {
 // takes none.
 bool attach_to_cuda();
 
+// From now on, each thread's `Payer` hears before the accelerator's allocator takes memory. In allocation_hook.cpp.
+void hear_before_device_allocations(c10::DeviceType type);
+
 void start_watching_devices(DeviceWatcher& watcher);
 void stop_watching_devices(DeviceWatcher& watcher);
 

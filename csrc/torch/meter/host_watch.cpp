@@ -64,6 +64,14 @@ bool free_in_arena(void* block) {
 }
 
 thread_local BeforeHostAllocation* before_allocation = nullptr;
+thread_local Payer* payer = nullptr;
+
+// A pass first drops what it can recompute, since that may save the pool from moving anything.
+void before_allocating(size_t nbytes) {
+  if (nbytes == 0 || wants_arena) return;
+  make_room_on_this_thread(nbytes);
+  Payer::tell_this_threads(c10::kCPU, nbytes);
+}
 
 void announce(void* block, size_t nbytes) {
   if (!block || !watches.any) return;
@@ -84,7 +92,7 @@ class WatchedAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t nbytes) override {
-    if (nbytes > 0 && !wants_arena) make_room_on_this_thread(nbytes);
+    before_allocating(nbytes);
     void* block = allocate_in_arena(nbytes);
     if (!block) block = inner->allocate(nbytes).release_context();
     announce(block, nbytes);
@@ -106,7 +114,7 @@ class WatchedAllocator final : public c10::Allocator {
 }  // namespace
 
 void report_allocated(void* block, size_t nbytes) {
-  make_room_on_this_thread(nbytes);
+  before_allocating(nbytes);
   announce(block, nbytes);
 }
 
@@ -165,6 +173,13 @@ ArenaUse::ThisThread::~ThisThread() { --wants_arena; }
 
 void make_room_on_this_thread(size_t nbytes, Giving giving) {
   if (before_allocation) before_allocation->make_room(nbytes, giving);
+}
+
+Payer::Payer() : outer_(std::exchange(payer, this)) {}
+Payer::~Payer() { payer = outer_; }
+
+void Payer::tell_this_threads(c10::Device device, size_t nbytes) {
+  if (payer) payer->make_room(device, nbytes);
 }
 
 BeforeHostAllocation::BeforeHostAllocation() : outer_(std::exchange(before_allocation, this)) {}

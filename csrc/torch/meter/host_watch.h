@@ -3,6 +3,8 @@
 // Torch reports allocations only to its profiler, of which a thread can have one. So the CPU allocator is wrapped.
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <cstddef>
 #include <cstdint>
 
@@ -65,7 +67,23 @@ class BeforeHostAllocation {
   BeforeHostAllocation* outer_;
 };
 
-// As if this thread were about to allocate.
+// While it lives, `make_room` is called before each of this thread's allocations on the CPU, and on each accelerator
+// for which `hear_before_device_allocations` has been called. It may raise, and then nothing is allocated.
+class Payer {
+ public:
+  Payer(const Payer&) = delete;
+  static void tell_this_threads(c10::Device device, size_t nbytes);
+
+ protected:
+  Payer();
+  ~Payer();
+  virtual void make_room(c10::Device device, size_t nbytes) = 0;
+
+ private:
+  Payer* const outer_;
+};
+
+// Tells this thread's `BeforeHostAllocation`, as if the thread were about to allocate.
 void make_room_on_this_thread(size_t nbytes, Giving giving = Giving::kAll);
 
 }  // namespace memkit::meter

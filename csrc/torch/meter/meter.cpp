@@ -11,7 +11,6 @@ namespace memkit::meter {
 namespace {
 
 thread_local bool leaving_out = false;
-thread_local size_t charged = 0;
 auto& all_meters = *new std::vector<Meter*>;  // Under `locks::watchers`.
 // For polled meters, by device index. Frees are not seen, so they then read a little low.
 std::array<std::atomic<int64_t>, 128> left_out;
@@ -71,21 +70,26 @@ void Meter::tell_all(c10::Device device, c10::function_ref<void(Meter&)> tell) {
     if (meter->device_ == device && !meter->polled_) tell(*meter);
 }
 
-void Meter::disown(const c10::Storage& block) {
-  tell_all(block.device(), [&](Meter& meter) { meter.freed(block.data(), block.nbytes()); });
+bool Meter::is_leaving_out() { return leaving_out; }
+
+bool Meter::rename(c10::Device device, const void* block, const void* cell) {
+  bool is_counted = false;
+  tell_all(device, [&](Meter& meter) {
+    if (meter.threads_ != kOwnThread || !meter.blocks_.erase(block)) return;
+    meter.blocks_.insert(cell);
+    is_counted = true;
+  });
+  return is_counted;
 }
 
-Meter::Charge::Charge(c10::Device device, size_t nbytes) : device_(device), nbytes_(nbytes) {
-  if (device.is_cpu()) make_room_on_this_thread(nbytes);
-  charged += nbytes;
-  tell_all(device, [&](Meter& meter) { meter.allocated(this, nbytes); });
+void Meter::count(c10::Device device, const void* cell, size_t nbytes) {
+  tell_all(device, [&](Meter& meter) {
+    if (meter.threads_ == kOwnThread) meter.allocated(cell, nbytes);
+  });
 }
 
-size_t Meter::Charge::on_this_thread() { return charged; }
-
-Meter::Charge::~Charge() {
-  charged -= nbytes_;
-  tell_all(device_, [&](Meter& meter) { meter.freed(this, nbytes_); });
+void Meter::forget(c10::Device device, const void* cell, size_t nbytes) {
+  tell_all(device, [&](Meter& meter) { meter.freed(cell, nbytes); });
 }
 
 bool Meter::counts_this_thread() const {

@@ -37,22 +37,14 @@ class Meter final : BlockWatcher {
   void overlook(int64_t nbytes) { overlooked_ += nbytes; }
   // The same device's meters leave out what `allocate` allocates on this thread: it is another budget's, or nobody's.
   static void leave_out(c10::Device device, c10::function_ref<void()> allocate);
-  // They take a block for freed, which another budget has taken over.
-  static void disown(const c10::Storage& block);
-
-  // While it lives, this thread's meters count these bytes as if they were a block.
-  class Charge {
-   public:
-    Charge(c10::Device device, size_t nbytes);
-    Charge(const Charge&) = delete;
-    ~Charge();
-
-    static size_t on_this_thread();
-
-   private:
-    const c10::Device device_;
-    const size_t nbytes_;
-  };
+  static bool is_leaving_out();
+  // A block has become the memory of a cell. Plans are made as if the pool moved nothing, so from now on the meters
+  // that count the block count `cell` in its place, wherever the bytes are. Returns whether any does.
+  static bool rename(c10::Device device, const void* block, const void* cell);
+  // They count a cell that no block has become, since it starts out absent.
+  static void count(c10::Device device, const void* cell, size_t nbytes);
+  // The cell has died, or has become state, which outlives the pass.
+  static void forget(c10::Device device, const void* cell, size_t nbytes);
 
  private:
   static void tell_all(c10::Device device, c10::function_ref<void(Meter&)> tell);

@@ -12,6 +12,7 @@ namespace memkit::ops {
 // dispatch modes or our own contexts.
 class BareKernels {
   InterceptGuard unseen_{nullptr};
+  IsInsideKernel unwrapped_{true};
   c10::InferenceMode ordinary_tensors_{false};
   c10::AutoGradMode no_grad_{false};
   c10::impl::ForceDispatchKeyGuard keys_{c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
@@ -24,6 +25,7 @@ class BareKernels {
 // offloaded tensors still work.
 class InsideKernel {
   InterceptGuard unseen_{nullptr};
+  IsInsideKernel unwrapped_{true};
   c10::AutoGradMode no_grad_{false};
   c10::impl::ExcludeDispatchKeyGuard keys_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                            c10::autocast_dispatch_keyset | c10::DispatchKeySet(kModeKey)};

@@ -14,15 +14,17 @@ using Fallbacks = std::array<c10::impl::AnnotatedKernel, c10::num_runtime_entrie
 MEMKIT_EXPOSE(fallbacks_of, Fallbacks, c10::Dispatcher, backendFallbackKernels_);
 
 thread_local Interceptor* current_interceptor = nullptr;
+thread_local KernelWrapper* current_wrapper = nullptr;
 thread_local Substitute* waiting_substitute = nullptr;
 c10::KernelFunction& torchs_fallback = *new c10::KernelFunction;
+
+// These layers lie below us, and call the operator again from the top, on the tensors that they have unwrapped.
+constexpr c10::DispatchKeySet kUnwrappers({c10::DispatchKey::FuncTorchDynamicLayerBackMode,
+                                           c10::DispatchKey::Functionalize});
 
 template <bool kResolvesNegation>
 void kernel_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const Intercepted call{op, keys, *stack, kResolvesNegation};
-  // These layers lie below us, and call the operator again from the top, on the tensors that they have unwrapped.
-  constexpr c10::DispatchKeySet kUnwrappers(
-      {c10::DispatchKey::FuncTorchDynamicLayerBackMode, c10::DispatchKey::Functionalize});
   if (!current_interceptor || keys.has_any(kUnwrappers)) return call.run();
   auto* interceptor = current_interceptor;
   InterceptGuard inner_calls_unseen(nullptr);
@@ -44,7 +46,15 @@ Substitute::~Substitute() { waiting_substitute = outer_; }
 
 bool Substitute::is_waiting() { return waiting_substitute; }
 
+KernelWrapper::KernelWrapper() : outer_(std::exchange(current_wrapper, this)) {}
+KernelWrapper::~KernelWrapper() { current_wrapper = outer_; }
+bool KernelWrapper::is_waiting() { return current_wrapper && !IsInsideKernel::active; }
+
 void Intercepted::run() const {
+  if (KernelWrapper::is_waiting() && !keys.has_any(kUnwrappers)) {
+    IsInsideKernel inside(true);
+    return current_wrapper->wrap(*this);
+  }
   if (waiting_substitute && waiting_substitute->op_ == op)
     return std::exchange(waiting_substitute, nullptr)->kernel_(*this);
   bool negated = false;
@@ -97,5 +107,6 @@ InterceptGuard::~InterceptGuard() {
 }
 
 bool InterceptGuard::active() { return current_interceptor != nullptr; }
+bool InterceptGuard::announces_writes() { return current_interceptor && current_interceptor->announces_writes(); }
 
 }  // namespace memkit::ops

@@ -4,7 +4,12 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/FunctionRef.h>
 
+#include "core/thread_flag.h"
+
 namespace memkit::ops {
+
+// Set while a kernel runs, or code of ours that stands for one. The tensors that it makes are its own business.
+using IsInsideKernel = ThreadFlag<struct IsInsideKernelName>;
 
 // An operator on its way to its kernel.
 struct Intercepted {
@@ -20,9 +25,28 @@ class Interceptor {
  public:
   // Must run the call. What that calls in turn is not intercepted.
   virtual void intercept(const Intercepted& call) = 0;
+  // Whether it tells the watches of each write that an operator declares.
+  virtual bool announces_writes() const { return false; }
 
  protected:
   ~Interceptor() = default;
+};
+
+// While it lives, each of this thread's calls that has the tape's key comes here last, after any interceptor.
+class KernelWrapper {
+ public:
+  KernelWrapper(const KernelWrapper&) = delete;
+  // Must run the call. What that calls in turn is not wrapped.
+  virtual void wrap(const Intercepted& call) = 0;
+  // Whether a call that began now would be wrapped.
+  static bool is_waiting();
+
+ protected:
+  KernelWrapper();
+  ~KernelWrapper();
+
+ private:
+  KernelWrapper* const outer_;
 };
 
 // While it lives, this thread's next call of `op` that has the tape's key goes to `kernel`, after any interceptor.
@@ -55,6 +79,7 @@ class InterceptGuard {
   ~InterceptGuard();
 
   static bool active();
+  static bool announces_writes();
 
  private:
   Interceptor* outer_;

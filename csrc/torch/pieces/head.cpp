@@ -95,6 +95,7 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
   install_kernels();
   ops::InsideKernel inside;
   Pretending pretending(dry_run::intercepts_this_thread());
+  logits->account = pool::Scope::current();
   logits->source_rows = span(0, logits->rows);
   const Gradients gradients{hollow(a), hollow(b), has_backward && a.requires_grad(), is_trained,
                             has_backward && bias.defined() && bias.requires_grad()};

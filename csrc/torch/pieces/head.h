@@ -7,6 +7,8 @@
 
 #include "torch/meter/meter.h"
 #include "torch/ops/below_autograd.h"
+#include "torch/pool/account.h"
+#include "torch/pool/scope.h"
 
 namespace memkit::pieces {
 
@@ -39,13 +41,12 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
 // For any other operator on such a tensor.
 Needs needs_of(const at::Tensor& tensor);
 
-// While it lives, this thread's heads keep to a budget though no tape records them, as in evaluation.
+// While it lives, this thread's work is charged to the account, and its heads keep to a budget, though no tape records
+// them. That serves calls without gradients.
 class Unrecorded final : ops::Interceptor {
  public:
-  Unrecorded(c10::Device device, Heads heads) : meter(device, meter::Meter::kOwnThread), heads_(std::move(heads)) {
-    ops::install_interceptor_kernels();
-    if (!heads_.widths.empty()) intercepting_.emplace(static_cast<Interceptor*>(this));
-  }
+  Unrecorded(const std::shared_ptr<pool::Account>& account, Heads heads)
+      : meter(account->device(), meter::Meter::kOwnThread), heads_(std::move(heads)), charged_(account) {}
 
   meter::Meter meter;
 
@@ -56,7 +57,8 @@ class Unrecorded final : ops::Interceptor {
   }
 
   const Heads heads_;
-  std::optional<ops::InterceptGuard> intercepting_;
+  pool::Scope charged_;
+  ops::InterceptGuard intercepting_{this};
 };
 
 }  // namespace memkit::pieces

@@ -7,6 +7,7 @@
 #include "torch/lazy/call.h"
 #include "torch/locks.h"
 #include "torch/ops/facts.h"
+#include "torch/pool/scope.h"
 
 namespace memkit::pieces {
 namespace {
@@ -84,6 +85,7 @@ class InPieces final : public lazy::Provider {
     if (storage.has_bytes()) return;
     ops::BareKernels bare;
     Pretending pretending(is_dry_);
+    const auto charged = charge_its_account();
     const auto bytes = compute_whole(matrix, [this](MatrixPtr rest) { set(std::move(rest)); }).storage();
     storage.attach(std::move(bytes.mutable_data_ptr()));
     storage.keep_bytes();
@@ -92,6 +94,7 @@ class InPieces final : public lazy::Provider {
 
   bool takes_over(const lazy::Call& call) override {
     Pretending pretending(is_dry_);
+    const auto charged = charge_its_account();
     const bool is_composite = call.op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
     if (is_composite) return !call.autograd_is_watching() && run_in_pieces(call.op, call.stack);
     if (ops::facts_of(call.op).reads_only_shapes) return false;
@@ -111,6 +114,14 @@ class InPieces final : public lazy::Provider {
  private:
   const bool is_dry_;
 
+  // The loss may be computed outside the model's call.
+  std::optional<pool::Scope> charge_its_account() const {
+    const auto* logits =
+        !matrix || matrix->sources.empty() ? dynamic_cast<Logits*>(matrix.get()) : matrix->sources[0].get();
+    if (!logits || !logits->account) return std::nullopt;
+    return std::optional<pool::Scope>(std::in_place, logits->account);
+  }
+
   static void count(const MatrixPtr& matrix, int change) {
     if (auto* logits = dynamic_cast<Logits*>(matrix.get())) logits->tensors += change;
     if (matrix)
@@ -125,25 +136,24 @@ InPieces* provider_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-transfer::Stored new_home(const Matrix& matrix) {
+tiers::Stored new_home(const Matrix& matrix) {
   const size_t nbytes = matrix.rows * matrix.columns * c10::elementSize(matrix.dtype);
   if (Pretending::active) return {std::make_shared<lazy::Value>(nbytes, c10::kCPU)};
-  return transfer::Engine::of(matrix.device).new_home(nbytes, 0, matrix.folder);
+  return tiers::Engine::of(matrix.device).new_home(nbytes, 0, matrix.folder);
 }
 
-void store(transfer::Stored& home, size_t offset, const at::Tensor& dense) {
+void store(tiers::Stored& home, size_t offset, const at::Tensor& dense) {
   if (Pretending::active) return;
   const auto stream = current_stream(dense.device());
-  transfer::Engine::of(dense.device()).store_part(home, offset, bytes_of(dense), {transfer::Transfer::end_of(stream)});
+  tiers::Engine::of(dense.device()).store_part(home, offset, bytes_of(dense), {tiers::Transfer::end_of(stream)});
   home.written.order_before(stream);
 }
 
-void load(const transfer::Stored& home, size_t offset, const at::Tensor& dense) {
+void load(const tiers::Stored& home, size_t offset, const at::Tensor& dense) {
   if (Pretending::active) return;
   const auto stream = current_stream(dense.device());
-  auto& engine = transfer::Engine::of(dense.device());
-  engine.fetch(home, bytes_of(dense), {transfer::Transfer::end_of(stream)}, /*urgent=*/true, offset)
-      .order_before(stream);
+  auto& engine = tiers::Engine::of(dense.device());
+  engine.fetch(home, bytes_of(dense), {tiers::Transfer::end_of(stream)}, /*urgent=*/true, offset).order_before(stream);
 }
 
 at::Tensor Logits::read(const Rows& wanted) const {

@@ -10,7 +10,8 @@
 
 #include "torch/lazy/tensor.h"
 #include "torch/pieces/product.h"
-#include "torch/transfer/engine.h"
+#include "torch/pool/cell.h"
+#include "torch/tiers/engine.h"
 
 namespace memkit::pieces {
 
@@ -41,8 +42,8 @@ class Matrix {
   c10::Device device = c10::kCPU;
   std::string folder;
   std::vector<std::shared_ptr<Logits>> sources;
-  Rows source_rows;                            // For each row, the first of the logits' that it depends on.
-  std::optional<transfer::Stored> by_columns;  // A copy off the device, with one block of columns after another.
+  Rows source_rows;                         // For each row, the first of the logits' that it depends on.
+  std::optional<tiers::Stored> by_columns;  // A copy off the device, with one block of columns after another.
 };
 using MatrixPtr = std::shared_ptr<Matrix>;
 
@@ -53,8 +54,9 @@ class Logits final : public Matrix {
   at::Tensor give_up_whole();
 
   at::Tensor whole;
-  transfer::Stored away;
-  int tensors = 0;  // The storages that depend on it.
+  tiers::Stored away;
+  std::shared_ptr<pool::Account> account;  // Under `fit`, the budget that all work on it is charged to.
+  int tensors = 0;                         // The storages that depend on it.
 };
 
 // A tensor that is some rows of a matrix, in order, and the same columns of each.
@@ -75,10 +77,10 @@ MatrixPtr matrix_of(const at::Tensor& tensor);
 void set_matrix(const at::Tensor& tensor, MatrixPtr matrix);
 at::Tensor tensor_of(MatrixPtr matrix, c10::IntArrayRef sizes);
 
-transfer::Stored new_home(const Matrix& matrix);
+tiers::Stored new_home(const Matrix& matrix);
 // Copies between the device and a home, in their turn on the current stream.
-void store(transfer::Stored& home, size_t offset, const at::Tensor& dense);
-void load(const transfer::Stored& home, size_t offset, const at::Tensor& dense);
+void store(tiers::Stored& home, size_t offset, const at::Tensor& dense);
+void load(const tiers::Stored& home, size_t offset, const at::Tensor& dense);
 
 // Carries out an operator on such tensors, below autograd. False if it has no method or no proof. In rules.cpp.
 bool run_in_pieces(const c10::OperatorHandle& op, torch::jit::Stack& stack);

@@ -14,7 +14,7 @@
 #include "torch/meter/meter.h"
 #include "torch/ops/dispatch_modes.h"
 #include "torch/pieces/trial_numbers.h"
-#include "torch/transfer/engine.h"
+#include "torch/tiers/engine.h"
 #include "torch/writes/digest.h"
 
 namespace memkit::pieces {
@@ -38,7 +38,7 @@ at::Tensor borrow(Geometry geometry, c10::Device device, size_t misalignment, co
                   bool is_read_once = false) {
   geometry.offset %= lazy::kAlignment;
   const size_t nbytes = geometry.footprint().end;
-  return geometry.over(device.is_cpu() ? transfer::Engine::borrow_pages(nbytes, misalignment, folder, is_read_once)
+  return geometry.over(device.is_cpu() ? tiers::Engine::borrow_pages(nbytes, misalignment, folder, is_read_once)
                                        : lazy::allocate(nbytes, device));
 }
 

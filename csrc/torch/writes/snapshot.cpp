@@ -33,8 +33,7 @@ Snapshot::Snapshot(const c10::Storage& storage, Range range, const std::string& 
   }
   if (is_small) return;
   const auto stream = current_stream(device_);
-  away_ =
-      transfer::Engine::of(device_).store(std::exchange(part_, {}), {transfer::Transfer::end_of(stream)}, {}, folder);
+  away_ = tiers::Engine::of(device_).store(std::exchange(part_, {}), {tiers::Transfer::end_of(stream)}, {}, folder);
   away_.written.order_before(stream);
 }
 
@@ -45,7 +44,7 @@ c10::Storage Snapshot::bytes() const {
   if (!part) {
     const auto stream = current_stream(device_);
     part = blank_part();
-    transfer::Engine::of(device_).fetch(away_, part, {transfer::Transfer::end_of(stream)}, true).order_before(stream);
+    tiers::Engine::of(device_).fetch(away_, part, {tiers::Transfer::end_of(stream)}, true).order_before(stream);
   }
   return range_.size() == nbytes_ ? part : shifted(part, -int64_t(range_.begin), nbytes_);
 }

@@ -1,7 +1,7 @@
 // Bytes as they were before a write.
 #pragma once
 
-#include "torch/transfer/engine.h"
+#include "torch/tiers/engine.h"
 #include "torch/writes/watch.h"
 
 namespace memkit::writes {
@@ -24,7 +24,7 @@ class Snapshot {
   size_t nbytes_, misalignment_;
   Range range_;
   c10::Storage part_;
-  transfer::Stored away_;
+  tiers::Stored away_;
 };
 
 // Puts back the bytes of tensors. It copies each only if something is about to write it.

@@ -1,0 +1,22 @@
+// The operators on cells that are not simply run with their operands resident: they run later, or in parts, with the
+// same bits. All of this needs a `pool::Lock`, and each function returns whether it has carried the call out.
+#pragma once
+
+#include "torch/pool/account.h"
+
+namespace memkit::deferred {
+
+// Chooses among the ways below.
+bool take_over(pool::Account& account, const lazy::Call& call);
+
+// Adds a pointwise operator to a batch. In defer.cpp.
+bool defer(pool::Account& account, const lazy::Call& call);
+// Calls an operator on lists once for each place in them. In lists.cpp.
+bool split_lists(const lazy::Call& call, c10::Device device);
+// Passes a matrix that does not fit through a lookup or a product. In blocks.cpp.
+bool run_in_blocks(pool::Account& account, const lazy::Call& call);
+
+// The most bytes that an operator in parts may take.
+int64_t room_for_parts(const pool::Account& account);
+
+}  // namespace memkit::deferred

@@ -1,0 +1,165 @@
+#include "torch/pool/account.h"
+
+#include "torch/locks.h"
+#include "torch/meter/device_watch.h"
+#include "torch/modes.h"
+#include "torch/pool/addresses.h"
+#include "torch/pool/lock.h"
+#include "torch/pool/scope.h"
+
+namespace memkit::pool {
+namespace {
+
+// The arena may keep this part of the limit more, so that blocks of changing sizes mostly find warm pages.
+constexpr int64_t kArenaAllowance = 10;
+
+// A device's allocator reports under `locks::watchers` already.
+std::unique_lock<std::mutex> lock_for_report(c10::Device device) {
+  return device.is_cpu() ? std::unique_lock(locks::watchers) : std::unique_lock<std::mutex>();
+}
+
+}  // namespace
+
+Account::Account(c10::Device device, int64_t limit, Options options)
+    : device_(device), options_(std::move(options)), mover_(device, options_.folder), limit_(limit) {
+  install_kernels();
+  ops::install_interceptor_kernels();
+  Lock lock;
+  options_.may_cache = options_.may_cache && !mover_.is_dry() && tiers::Engine::is_on_disk(options_.folder);
+  if (device.is_cpu() && !mover_.is_dry()) arena_.emplace(/*serves_all=*/options_.owns_results);
+  if (!options_.owns_results) return;
+  if (Audit::is_on()) audit_.emplace();
+  if (!device.is_cpu() && !mover_.is_dry()) meter::hear_before_device_allocations(device.type());
+  // An allocator that reports no blocks, such as cudaMallocAsync, still gets room for each.
+  counts_blocks_ = device.is_cpu() || meter::attach_to_cuda();
+  if (device.is_cpu()) {
+    meter::start_watching(*this);
+  } else if (counts_blocks_) {
+    meter::start_watching_requests(*this, device);
+  }
+}
+
+Account::~Account() {
+  std::lock_guard lock(locks::residency);
+  stop_counting_blocks();
+  try {
+    mover_.allow_leaving(0);
+  } catch (const std::exception&) {
+    // The device has shut down, or belongs to the parent process.
+  }
+}
+
+void Account::stop_counting_blocks() {
+  if (!std::exchange(counts_blocks_, false)) return;
+  if (device_.is_cpu()) {
+    meter::stop_watching(*this);
+  } else {
+    meter::stop_watching_requests(*this);
+  }
+}
+
+void Account::allocated(const void* block, size_t nbytes) {
+  const bool is_charged = Scope::is_charging(*this);
+  if (!is_charged && !audit_) return;
+  const auto lock = lock_for_report(device_);
+  if (audit_) audit_->allocated(block, nbytes, is_charged);
+  if (!is_charged) return;
+  blocks_[block] = nbytes;
+  block_bytes_ += nbytes;
+}
+
+void Account::freed(const void* block, size_t nbytes) {
+  const auto lock = lock_for_report(device_);
+  if (audit_) audit_->freed(block);
+  if (blocks_.erase(block)) block_bytes_ -= nbytes;
+}
+
+// Returns whether the block was counted.
+bool Account::forget_block(const void* block) {
+  std::lock_guard lock(locks::watchers);
+  const auto found = blocks_.find(block);
+  if (found == blocks_.end()) return false;
+  block_bytes_ -= found->second;
+  blocks_.erase(found);
+  return true;
+}
+
+void Account::set_limit(int64_t limit, bool may_rise) {
+  limit_ = limit;
+  may_rise_ = may_rise;
+  make_room(0);
+}
+
+// Returns false if there is no room even with all evicted that can be.
+bool Account::make_room(size_t nbytes) {
+  // Memory that is leaving can be had without evicting anything, by waiting for its copy.
+  auto spare = [&] { return limit_ - (used() - mover_.leaving_bytes()) - int64_t(nbytes); };
+  if (spare() < 0) {
+    for (const auto& cell : std::exchange(lingering, {})) try_to_take_address_back(cell);
+    mover_.allow_leaving(limit_);
+  }
+  while (spare() < 0) {
+    const auto cell = adviser_.best_to_evict().cell;
+    if (!cell) break;
+    try {
+      evict(cell);
+    } catch (const std::system_error&) {
+      // When the disk is full, saving is how the user keeps the work. That comes before the budget.
+      if (!AddressScope::is_saving()) throw;
+      break;
+    }
+  }
+  // The host waits for a copy to a file before the cell is evicted, so on the CPU nothing is gained by lingering.
+  mover_.allow_leaving(device_.is_cpu() ? 0 : std::max<int64_t>(spare(), 0));
+  const int64_t allowance = options_.owns_results ? limit_ / kArenaAllowance : 0;
+  if (arena_) arena_->expect(std::max<int64_t>(spare() + nbytes, 0) + allowance);
+  return spare() >= 0;
+}
+
+void Account::reserve(size_t nbytes) {
+  if (is_closed_ || make_room(nbytes)) return;
+  const int64_t need = used() + nbytes;
+  if (may_rise_) {
+    limit_ = need;
+  } else if (need > shortfall_.need && !AddressScope::is_saving()) {
+    shortfall_ = {need, RunningOperator::name()};
+  }
+}
+
+bool Account::reserve_block(size_t nbytes) {
+  if (nbytes != options_.product_workspace || may_rise_ || !RunningOperator::multiplies_matrices()) {
+    reserve(nbytes);
+    return true;
+  }
+  int64_t leased = 0;
+  for (const auto& cell : adviser_.resident_cells()) leased += cell->leases > 0 ? cell->size : 0;
+  return leased + int64_t(nbytes) <= room() && make_room(nbytes);
+}
+
+void Account::audit() const {
+  if (!audit_ || !counts_blocks_) return;
+  std::vector<c10::Storage> memory;
+  int64_t resident = 0;
+  for (const auto& cell : adviser_.resident_cells()) {
+    memory.push_back(cell->buffer.resident);
+    resident += cell->size;
+  }
+  mover_.for_each_leaving([&](const c10::Storage& bytes) { memory.push_back(bytes); });
+  TORCH_CHECK(resident + exposed_bytes_ == cell_bytes_, "the pool counts ", cell_bytes_ - exposed_bytes_,
+              " resident bytes, and its cells have ", resident, ".");
+  std::lock_guard lock(locks::watchers);
+  audit_->check(block_bytes_, memory);
+}
+
+Claim::Claim(std::shared_ptr<Account> account, size_t nbytes) : account_(std::move(account)), nbytes_(nbytes) {
+  Lock lock;
+  account_->reserve(nbytes);
+  account_->claimed_bytes_ += nbytes;
+}
+
+Claim::~Claim() {
+  Lock lock;
+  account_->claimed_bytes_ -= nbytes_;
+}
+
+}  // namespace memkit::pool

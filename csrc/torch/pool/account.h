@@ -1,0 +1,159 @@
+// An account is one budget in the pool of a device: a limit, and the count of all the bytes that take from it.
+//
+// Four kinds of bytes count: the cells that are resident or exposed; the blocks that kernels have allocated under a
+// `Scope` and that are no cells, such as workspace; claims; and evicted memory whose copy is still running. Before any
+// of them grows, `reserve` evicts the cells that the adviser names. If even that is not enough, the work goes on, and
+// the account notes the shortfall, so that its owner can name the budget that would have been enough.
+//
+//   account.cpp  counting, and making room
+//   moves.cpp    fetching and evicting cells
+//   members.cpp  how cells join the account, and how they leave it
+//
+// Unless a comment says otherwise, every method needs a `pool::Lock`.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include "torch/lazy/call.h"
+#include "torch/meter/host_watch.h"
+#include "torch/pool/adviser.h"
+#include "torch/pool/audit.h"
+
+namespace memkit::pool {
+
+// The most that any work has needed at once, with all else evicted, of the work that did not fit the limit.
+struct Shortfall {
+  int64_t need = 0;
+  std::string operator_name{};  // Empty if the memory was taken outside any operator.
+};
+
+class Account final : public std::enable_shared_from_this<Account>, meter::BlockWatcher {
+ public:
+  struct Options {
+    size_t prefetch;  // How many cells of state are fetched ahead.
+    bool may_cache;   // Weights that are read again and again are copied to a scratch file, to be mapped from there.
+    // Whether all that is computed from its cells belongs to it. If not, it has only the cells that it is given, and an
+    // operator whose cells do not fit is an error.
+    bool owns_results;
+    size_t product_workspace;  // What cuBLAS takes in each product. If the limit has no room for it, it stays outside.
+    std::string folder;
+    // May carry out an operator on its cells later, or in parts, and return true.
+    bool (*take_over)(Account&, const lazy::Call&);
+  };
+
+  // Takes the lock itself.
+  Account(c10::Device device, int64_t limit, Options options);
+  ~Account();
+
+  c10::Device device() const { return device_; }
+  const Options& options() const { return options_; }
+  tiers::Mover& mover() { return mover_; }
+  Adviser& adviser() { return adviser_; }
+
+  // account.cpp
+
+  int64_t limit() const { return limit_; }
+  // With `may_rise`, the limit rises to whatever the work needs, and there is no shortfall.
+  void set_limit(int64_t limit, bool may_rise);
+  int64_t used() const { return cell_bytes_ + block_bytes_ + claimed_bytes_ + mover_.leaving_bytes(); }
+  // What would be free if every cell that can move were evicted.
+  int64_t room() const { return limit_ - exposed_bytes_ - block_bytes_ - claimed_bytes_; }
+  // Whether some cell would have to be absent if `more` bytes were added.
+  bool is_short_of(size_t more) const {
+    return all_cell_bytes_ + block_bytes_ + claimed_bytes_ + int64_t(more) > limit_;
+  }
+  int64_t exposed_bytes() const { return exposed_bytes_; }
+  // Evicts until `nbytes` more fit, or notes a shortfall. Raises if a tier has no room, and then nothing is lost.
+  void reserve(size_t nbytes);
+  // The same, for a block that a kernel is about to allocate. Returns whether the block is to be counted.
+  bool reserve_block(size_t nbytes);
+  Shortfall take_shortfall() { return std::exchange(shortfall_, {}); }
+  // Raises if the count differs from what the allocator has reported. It does nothing unless audits are on.
+  void audit() const;
+
+  // moves.cpp
+
+  // Makes the cell resident for the current stream, and gives its storage the address. There must be room for it.
+  // With `overwrites`, its old bytes are not fetched.
+  void bring_in(const CellPtr& cell, bool writes, bool overwrites = false);
+  void evict(CellPtr cell);
+  // Starts fetching the state that will be used next, as far as that pushes out only what is needed later.
+  void prefetch();
+  // Starts fetching one cell.
+  void prefetch(const CellPtr& cell);
+  // Memory for a part of a home, for which the caller has a claim. With `fetches`, it is filled from the home.
+  tiers::Buffer new_part(const tiers::Stored& home, Range part, bool fetches, bool urgent);
+  // Changes the cell's place, and the count with it.
+  void set_place(const CellPtr& cell, Cell::Place place);
+
+  // members.cpp
+
+  // A storage whose cell is absent. With no home, a source has to give it a value.
+  c10::Storage new_storage(size_t nbytes, tiers::Stored home = {}, size_t misalignment = 0);
+  // A storage with the bytes of `real`. On this device it takes that memory over, so nothing else may use `real` later.
+  c10::Storage adopt(const c10::Storage& real);
+  // A tensor like `result` over a cell, if the operator has made a storage for it alone. Otherwise `result` itself.
+  at::Tensor adopt_result(at::Tensor result, bool has_python_object = false);
+  // Makes state of the tensors, and returns them over their cells. A cell of another account changes accounts, and a
+  // lazy storage on this device becomes a cell in place. For any other, the caller must rebind all that see its memory.
+  std::vector<at::Tensor> take_state(const std::vector<at::Tensor>& tensors, const std::vector<int64_t>& keys);
+  // Gives the cell's storage its bytes for good, outside any budget.
+  void let_go(const CellPtr& cell);
+  // Gives the cell's storage, which is on the CPU, its home as a recipe.
+  void let_go_lazily(const CellPtr& cell);
+  void notice_death(const CellPtr& cell);
+  // Drops the bytes of a cell that has died or left, unless a source still needs them.
+  void discard(const CellPtr& cell);
+  // Ends the budget. Nothing moves now: each cell leaves the pool when it is next used.
+  void close();
+  bool is_closed() const { return is_closed_; }
+
+  // The cells whose address leases have ended, while some storage object may still have the address.
+  std::vector<CellPtr> lingering;
+  bool has_warned = false;
+
+ private:
+  friend class Claim;
+
+  void allocated(const void* block, size_t nbytes) override;
+  void freed(const void* block, size_t nbytes) override;
+  bool forget_block(const void* block);
+  void stop_counting_blocks();
+  bool make_room(size_t nbytes);
+  void place(const CellPtr& cell, bool urgent, bool overwrites);
+  void allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset = 0);
+  void release_memory(const CellPtr& cell);
+  CellPtr add_cell(const c10::Storage& storage, tiers::Buffer buffer);
+  void take_from_other_account(const CellPtr& cell);
+  void remove(const CellPtr& cell);
+
+  const c10::Device device_;
+  Options options_;
+  tiers::Mover mover_;
+  Adviser adviser_;
+  std::optional<meter::ArenaUse> arena_;
+  std::optional<Audit> audit_;
+  int64_t limit_;
+  bool may_rise_ = false, is_closed_ = false, counts_blocks_ = false;
+  Shortfall shortfall_;
+  int64_t all_cell_bytes_ = 0;  // Wherever they are.
+  int64_t cell_bytes_ = 0;      // Resident or exposed.
+  int64_t exposed_bytes_ = 0, claimed_bytes_ = 0;
+  std::atomic<int64_t> block_bytes_ = 0;
+  ska::flat_hash_map<const void*, size_t> blocks_;  // Under `locks::watchers`.
+};
+
+// While it lives, the account counts memory that is neither a cell nor a block that it has seen being allocated: the
+// tiles of an operator in parts, or tensors that cannot move. It takes the lock itself.
+class Claim {
+ public:
+  Claim(std::shared_ptr<Account> account, size_t nbytes);
+  Claim(const Claim&) = delete;
+  ~Claim();
+
+ private:
+  const std::shared_ptr<Account> account_;
+  const size_t nbytes_;
+};
+
+}  // namespace memkit::pool

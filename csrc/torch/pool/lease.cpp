@@ -1,0 +1,93 @@
+#include "torch/pool/lease.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <unordered_set>
+
+#include "torch/current_stream.h"
+#include "torch/pinned/driver.h"
+#include "torch/pool/account.h"
+#include "torch/pool/addresses.h"
+#include "torch/pool/lock.h"
+#include "torch/pool/source.h"
+
+namespace memkit::pool {
+namespace {
+
+thread_local const Lease* latest_lease = nullptr;
+
+Lease::Items items_of(const std::vector<CellPtr>& cells) {
+  Lease::Items items;
+  for (const auto& cell : cells) items.push_back({cell});
+  return items;
+}
+
+// The operands of one operator may belong to several accounts.
+void reserve_for_absent_cells(const Lease::Items& items) {
+  std::unordered_map<Account*, size_t> missing;
+  std::unordered_set<const Cell*> seen;
+  for (const auto& [cell, writes] : items)
+    if (takes_room_when_used(*cell) && seen.insert(cell.get()).second) missing[cell->account.get()] += cell->size;
+  for (const auto& [account, nbytes] : missing) account->reserve(nbytes);
+}
+
+}  // namespace
+
+Lease::Lease(const Items& items) : Lease(items, /*fetches=*/true) {}
+
+Lease Lease::without_fetching(const std::vector<CellPtr>& cells) { return {items_of(cells), /*fetches=*/false}; }
+
+Lease::Lease(const Items& items, bool fetches) : outer_(latest_lease) {
+  if (std::ranges::none_of(items, [](const Item& item) { return bool(item.cell); })) return;
+  Lock lock;
+  for (const auto& [cell, writes] : items) {
+    if (!cell || !cell->account || !fetches) continue;
+    if (has_other_memory(*cell)) cell->account->let_go(cell);
+    catch_up(*cell);
+  }
+  for (const auto& item : items) {
+    if (!item.cell || !item.cell->account) continue;
+    items_.push_back(item);
+    ++item.cell->leases;
+    item.cell->latest_leaseholder = std::this_thread::get_id();
+    item.cell->account->adviser().note_use(item.cell);
+  }
+  if (items_.empty()) return;
+  latest_lease = this;
+  auto undo = c10::make_scope_exit([&] { end(); });
+  TORCH_CHECK(!pinned::is_capturing(current_stream(items_[0].cell->account->device())),
+              "offloaded weights move, so they cannot be used during graph capture.");
+  reserve_for_absent_cells(items_);
+  for (const auto& [cell, writes] : items_)
+    if (fetches) cell->account->bring_in(cell, writes);
+  undo.release();
+}
+
+Lease::~Lease() {
+  if (items_.empty()) return;
+  Lock lock;
+  end();
+}
+
+void Lease::end() noexcept {
+  latest_lease = outer_;
+  for (const auto& [cell, writes] : items_) {
+    cell->latest_leaseholder = std::thread::id();
+    if (--cell->leases > 0 || !cell->account) continue;
+    // An operator that resizes a storage gives it memory of its own.
+    if (has_other_memory(*cell)) {
+      cell->account->let_go(cell);
+    } else {
+      restore_stand_in(*cell);
+    }
+  }
+}
+
+bool Lease::is_held_by_this_thread(const Cell& cell) {
+  if (cell.latest_leaseholder == std::this_thread::get_id()) return true;
+  for (const Lease* lease = latest_lease; lease; lease = lease->outer_)
+    if (std::ranges::any_of(lease->items_, [&](const Item& item) { return item.cell.get() == &cell; })) return true;
+  return false;
+}
+
+}  // namespace memkit::pool

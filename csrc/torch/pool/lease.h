@@ -1,0 +1,38 @@
+// A lease keeps cells resident, at one address, for as long as it lives. Each operator has one for its operands.
+//
+// Leases on addresses that have left the dispatcher, for an array or a save, are in `addresses.h`.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "torch/pool/cell.h"
+
+namespace memkit::pool {
+
+class Lease {
+ public:
+  struct Item {
+    CellPtr cell;  // An item with none is skipped, so that plain tensors need no case of their own.
+    bool writes = false;
+  };
+  using Items = c10::SmallVector<Item, 4>;
+
+  // Brings the cells up to date, makes room for them and fetches them. It takes the pool's lock itself.
+  explicit Lease(const Items& items);
+  // Only keeps the cells from being evicted, and makes room for them. The caller brings each one in.
+  static Lease without_fetching(const std::vector<CellPtr>& cells);
+  Lease(const Lease&) = delete;
+  ~Lease();
+
+  // Takes no lock.
+  static bool is_held_by_this_thread(const Cell& cell);
+
+ private:
+  Lease(const Items& items, bool fetches);
+  void end() noexcept;
+
+  Items items_;
+  const Lease* outer_;  // The lease that this thread took before.
+};
+
+}  // namespace memkit::pool

@@ -1,0 +1,164 @@
+// How an account's cells come and go.
+#include <c10/util/ScopeExit.h>
+
+#include "torch/current_stream.h"
+#include "torch/dry_run/placeholders.h"
+#include "torch/locks.h"
+#include "torch/meter/meter.h"
+#include "torch/pool/account.h"
+#include "torch/pool/addresses.h"
+#include "torch/pool/source.h"
+
+namespace memkit::pool {
+namespace {
+
+using Place = Cell::Place;
+
+constexpr int kFetchesBeforeCaching = 2;
+
+}  // namespace
+
+void Account::set_place(const CellPtr& cell, Place place) {
+  auto count = [&](int sign) {
+    const int64_t nbytes = sign * int64_t(cell->size);
+    if (cell->place == Place::kResident || cell->place == Place::kExposed) cell_bytes_ += nbytes;
+    if (cell->place == Place::kExposed) exposed_bytes_ += nbytes;
+  };
+  count(-1);
+  cell->place = place;
+  count(+1);
+  if (place == Place::kResident) {
+    adviser_.add(cell);
+  } else {
+    adviser_.remove(*cell);
+  }
+  if (audit_ && place == Place::kExposed && cell->address) {
+    std::lock_guard lock(locks::watchers);
+    audit_->freed(block_of(c10::Storage(cell->weak_storage.lock())));
+  }
+}
+
+// The account counts this memory as a cell or under a claim, so neither it nor a pass's meter counts the block.
+void Account::allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset) {
+  meter::ArenaUse::ThisThread in_arena;
+  meter::Meter::leave_out(device_, [&] { mover_.allocate(buffer, nbytes, offset); });
+}
+
+tiers::Buffer Account::new_part(const tiers::Stored& home, Range part, bool fetches, bool urgent) {
+  tiers::Buffer buffer{.home = home};
+  allocate(buffer, part.size(), part.begin);
+  if (fetches) mover_.fetch(buffer, urgent, part.begin);
+  buffer.home = {};
+  return buffer;
+}
+
+void Account::place(const CellPtr& cell, bool urgent, bool overwrites) {
+  auto& buffer = cell->buffer;
+  const bool reads = buffer.home.value && !overwrites;
+  // A write to a mapping costs a fault for each page.
+  if (reads && !cell->was_ever_written && mover_.engine().can_map(*buffer.home.value)) {
+    meter::ArenaUse::count_mapped(cell->size);  // First, so that the arena has given up as many pages.
+    auto uncount = c10::make_scope_exit([&] { meter::ArenaUse::count_mapped(-int64_t(cell->size)); });
+    mover_.map(buffer, urgent);
+    uncount.release();
+    cell->is_mapped = true;
+    return set_place(cell, Place::kResident);
+  }
+  if (Audit::AllocatingCell for_a_cell(true); true) allocate(buffer, cell->size);
+  set_place(cell, Place::kResident);
+  if (!reads) return;
+  auto forget_a_failed_fetch = c10::make_scope_exit([&] { release_memory(cell); });
+  mover_.fetch(buffer, urgent);
+  forget_a_failed_fetch.release();
+  ++cell->fetches;
+}
+
+void Account::bring_in(const CellPtr& cell, bool writes, bool overwrites) {
+  cell->was_ever_written |= writes;
+  if (cell->has_address_out()) return use_where_it_lies(cell, writes);
+  auto& buffer = cell->buffer;
+  const auto stream = current_stream(device_);
+  if (cell->place == Place::kAbsent) place(cell, /*urgent=*/true, overwrites);
+  auto forget_a_failed_fetch = c10::make_scope_exit([&] {
+    if (!buffer.is_dirty) release_memory(cell);
+  });
+  mover_.use(buffer, stream);
+  forget_a_failed_fetch.release();
+  if (writes) {
+    buffer.home.written.order_before_unless_failed(stream);
+    buffer.is_dirty = true;
+  }
+  cell->was_used = true;
+  // Another thread's kernel may be reading the storage's address, so that is set only if it changes.
+  if (const auto storage = cell->storage(); storage && (!storage->has_bytes() || cell->stand_in))
+    storage->attach({buffer.resident.mutable_data(), device_});
+}
+
+void Account::release_memory(const CellPtr& cell) {
+  if (const auto storage = cell->storage(); storage && storage->has_temporary_bytes() && !cell->stand_in)
+    storage->drop_bytes();
+  cell->was_used = false;
+  set_place(cell, Place::kAbsent);
+  mover_.release(cell->buffer);
+  if (std::exchange(cell->is_mapped, false)) meter::ArenaUse::count_mapped(-int64_t(cell->size));
+}
+
+// By value, since the adviser's queue that the cell may come from changes.
+void Account::evict(CellPtr cell) {
+  if (cell->place != Place::kResident) return;
+  // The report of its death is waiting to be handled.
+  if (cell->weak_storage.expired() && !cell->source) return release_memory(cell);
+  auto& buffer = cell->buffer;
+  // A checkpoint cannot be mapped itself: its weights lie at any alignment, and it may be cut short.
+  if (options_.may_cache && cell->was_used && cell->fetches >= kFetchesBeforeCaching && !cell->was_ever_written &&
+      !buffer.is_dirty && !buffer.home.value->extent && mover_.engine().could_map(cell->size)) {
+    try {
+      mover_.write_back(buffer);
+    } catch (const std::system_error&) {
+      options_.may_cache = false;  // The disk has no room. The weight still has its old home.
+    }
+  }
+  mover_.make_clean(buffer);
+  if (const auto storage = cell->storage(); storage && mover_.is_dry())
+    dry_run::add_flags(lazy::bytes_of(c10::Storage(storage)), dry_run::kMadeUp);
+  release_memory(cell);
+}
+
+void Account::prefetch(const CellPtr& cell) {
+  if (cell->place != Place::kAbsent || !cell->buffer.home.value) return;
+  reserve(cell->size);
+  place(cell, /*urgent=*/false, /*overwrites=*/false);
+}
+
+void Account::prefetch() {
+  if (options_.prefetch == 0 || cell_bytes_ >= all_cell_bytes_ || is_closed_) return;
+  std::vector<CellPtr> ahead;
+  int64_t bytes = 0;
+  adviser_.predict([&](const CellPtr& cell, int64_t distance) {
+    const bool is_absent = cell->place == Place::kAbsent;
+    const bool is_wanted =
+        is_absent ? bool(cell->buffer.home.value) : cell->place == Place::kResident && !cell->was_used;
+    if (!is_wanted || cell->account.get() != this || cell->leases > 0 || std::ranges::count(ahead, cell)) return true;
+    // What is too large for the room is left to its operator.
+    if (is_absent && int64_t(cell->size) > room()) return true;
+    // Tiles take the room, and so do the results of the operators before any cell but the first. Either would push the
+    // cell out unused.
+    bytes += cell->size;
+    if (cell->source && cell->source->needs_tiles()) return false;
+    if (is_absent) {
+      if (options_.owns_results && bytes > room() / 2 && !ahead.empty()) return false;
+      const int64_t lacking = used() - mover_.leaving_bytes() + int64_t(cell->size) - limit_;
+      if (!adviser_.can_free(lacking, distance) || !make_room(cell->size)) return false;
+      place(cell, /*urgent=*/false, /*overwrites=*/false);
+    }
+    ahead.push_back(cell);
+    return ahead.size() < options_.prefetch;
+  });
+  // The next state to go starts on its way, so that nothing has to wait for that later.
+  if (ahead.empty() || !is_short_of(0) || used() <= limit_ / 4 * 3) return;
+  const auto [next, distance] = adviser_.best_to_evict();
+  if (next && next->is_state() && next->buffer.is_dirty && !next->source && distance > 0 && distance < UseOrder::kNever)
+    mover_.write_back(next->buffer);
+}
+
+}  // namespace memkit::pool

@@ -1,0 +1,109 @@
+#include "torch/pool/scope.h"
+
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
+
+#include <span>
+#include <unordered_set>
+
+#include "torch/current_stream.h"
+#include "torch/meter/meter.h"
+#include "torch/ops/facts.h"
+#include "torch/pool/account.h"
+#include "torch/pool/lock.h"
+
+namespace memkit::pool {
+namespace {
+
+thread_local Scope* innermost_scope = nullptr;
+thread_local const RunningOperator* running = nullptr;
+
+void adopt_results(Account& account, const ops::Intercepted& call) {
+  // A dispatch mode has given each result a Python object, which counts as an owner.
+  const bool has_python_object = call.keys.has(c10::DispatchKey::Python);
+  Lock lock;
+  for (auto& result : std::span(call.stack).last(call.op.schema().returns().size())) {
+    if (result.isTensor()) result = account.adopt_result(std::move(result).toTensor(), has_python_object);
+    if (!result.isTensorList()) continue;
+    auto list = result.toTensorList();
+    for (size_t item = 0; item < list.size(); ++item)
+      list.set(item, account.adopt_result(list.extract(item), has_python_object));
+  }
+  account.audit();
+}
+
+}  // namespace
+
+Scope::Scope(std::shared_ptr<Account> account)
+    : account_(std::move(account)), outer_(std::exchange(innermost_scope, this)) {}
+
+Scope::~Scope() { innermost_scope = outer_; }
+
+std::shared_ptr<Account> Scope::current() { return innermost_scope ? innermost_scope->account_ : nullptr; }
+
+bool Scope::is_charging(const Account& account) {
+  return innermost_scope && innermost_scope->account_.get() == &account && innermost_scope->counts_latest_block_ &&
+         !meter::Meter::is_leaving_out();
+}
+
+void Scope::make_room(c10::Device device, size_t nbytes) {
+  counts_latest_block_ = true;
+  // The recipes' lock comes after the pool's, so the room for a recipe's bytes is reserved ahead.
+  if (device != account_->device() || meter::Meter::is_leaving_out() || lazy::RecipeLock::held_by_this_thread()) return;
+  Lock lock;
+  counts_latest_block_ = account_->reserve_block(nbytes);
+}
+
+void Scope::wrap(const ops::Intercepted& call) {
+  const auto keys = call.keys.remove(ops::kTapeKey).remove(c10::DispatchKey::Python);
+  if (!ops::is_ordinary(keys) || ops::facts_of(call.op).is_view) return call.run();
+  if (ops::facts_of(call.op).multiplies_matrices)
+    take_library_workspace(account_->device(), account_->mover().is_dry());
+  const bool has_lease = RunningOperator::has_lease_for(call.op),
+             is_under_mode = call.keys.has(c10::DispatchKey::Python);
+  {
+    RunningOperator running_it(call.op, has_lease, is_under_mode);
+    // What a kernel of torch's calls in turn needs no leases of its own, and is quicker for not being intercepted.
+    std::optional<c10::impl::ExcludeDispatchKeyGuard> plain;
+    if (has_lease && !is_under_mode && !ops::Substitute::is_waiting()) plain.emplace(ops::kTensorKey);
+    call.run();
+  }
+  adopt_results(*account_, call);
+}
+
+RunningOperator::RunningOperator(const c10::OperatorHandle& op, bool has_lease, bool is_under_dispatch_mode)
+    : op_(op),
+      has_lease_(has_lease),
+      is_under_dispatch_mode_(is_under_dispatch_mode),
+      outer_(std::exchange(running, this)) {}
+
+RunningOperator::~RunningOperator() { running = outer_; }
+
+std::string RunningOperator::name() { return running ? running->op_.operator_name().name : ""; }
+
+bool RunningOperator::multiplies_matrices() {
+  for (const auto* each = running; each; each = each->outer_)
+    if (ops::facts_of(each->op_).multiplies_matrices) return true;
+  return false;
+}
+
+bool RunningOperator::has_lease_for(const c10::OperatorHandle& op) {
+  return running && running->has_lease_ && running->op_ == op;
+}
+
+bool RunningOperator::is_under_dispatch_mode() { return running && running->is_under_dispatch_mode_; }
+
+void take_library_workspace(c10::Device device, bool is_dry) {
+  if (device.is_cpu()) return;
+  thread_local std::unordered_set<c10::Stream> served;
+  // Each dry run starts without a workspace.
+  if (!is_dry && !served.insert(current_stream(device)).second) return;
+  ops::BareKernels bare;
+  meter::Meter::leave_out(device, [&] {
+    const auto matrix = at::zeros({16, 16}, at::TensorOptions(c10::kFloat).device(device));
+    at::addmm(matrix.select(0, 0), at::mm(matrix, matrix), matrix);  // With a bias it goes through cuBLASLt.
+  });
+}
+
+}  // namespace memkit::pool

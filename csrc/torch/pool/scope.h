@@ -1,0 +1,58 @@
+// Charging a thread's work to an account.
+//
+// A scope is open during each call of a fitted model, and during each operator on one of its cells. That is how the
+// budget spreads: the results of such an operator are cells too, so the operators that read them open scopes in turn.
+#pragma once
+
+#include "torch/meter/host_watch.h"
+#include "torch/ops/below_autograd.h"
+#include "torch/pool/cell.h"
+
+namespace memkit::pool {
+
+// While it lives, the account makes room before each block that this thread allocates on its device, and counts the
+// block. Each result of an operator that passes the interceptor below autograd becomes one of the account's cells.
+class Scope final : meter::Payer, ops::KernelWrapper {
+ public:
+  explicit Scope(std::shared_ptr<Account> account);
+  ~Scope();
+
+  // The account of this thread's innermost scope, or null.
+  static std::shared_ptr<Account> current();
+  // Whether the block that this thread is allocating now is to be counted by `account`. It takes no lock.
+  static bool is_charging(const Account& account);
+
+ private:
+  void make_room(c10::Device device, size_t nbytes) override;
+  void wrap(const ops::Intercepted& call) override;
+
+  const std::shared_ptr<Account> account_;
+  Scope* const outer_;
+  bool counts_latest_block_ = true;
+};
+
+// While it lives, this thread is running `op`. That names the operator in a shortfall.
+class RunningOperator {
+ public:
+  RunningOperator(const c10::OperatorHandle& op, bool has_lease, bool is_under_dispatch_mode);
+  RunningOperator(const RunningOperator&) = delete;
+  ~RunningOperator();
+
+  static std::string name();
+  static bool multiplies_matrices();
+  // Whether all cells among the operands of `op` are leased.
+  static bool has_lease_for(const c10::OperatorHandle& op);
+  // Whether Python code may be handling the operands.
+  static bool is_under_dispatch_mode();
+
+ private:
+  const c10::OperatorHandle& op_;
+  const bool has_lease_, is_under_dispatch_mode_;
+  const RunningOperator* const outer_;
+};
+
+// cuBLAS takes a workspace for each thread and stream, once, and may keep it. That belongs to no budget, so it is taken
+// ahead of the first product, off the meters.
+void take_library_workspace(c10::Device device, bool is_dry);
+
+}  // namespace memkit::pool

@@ -1,0 +1,273 @@
+#include "torch/tiers/engine.h"
+
+#include <ATen/ops/empty_like.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <map>
+#include <thread>
+
+#include "torch/current_stream.h"
+#include "torch/lazy/buffers.h"
+#include "torch/lazy/evaluate.h"
+#include "torch/lazy/tensor.h"
+#include "torch/meter/meter.h"
+#include "torch/modes.h"
+#include "torch/pinned/host_allocator.h"
+
+namespace memkit::tiers {
+namespace {
+
+// Pinned memory that holds what was read from files for a device that is behind. Beyond it, the reading thread waits.
+constexpr size_t kMostStagedBytes = 256 << 20;
+// Below it, a copy is about as quick as changing the page tables.
+constexpr size_t kSmallestMapping = 1 << 20;
+constexpr size_t kSmallestShedMapping = 8 << 20;
+// Shedding often keeps less resident, but makes a kernel that comes back to its pages several times slower.
+constexpr std::chrono::milliseconds kBetweenSheddings(4), kBetweenSheddingsIfReadOnce(1);
+constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, from Linux 5.14. Without it, pages come as they are touched.
+
+std::array<std::atomic<Engine*>, 128> engines;  // By device index.
+
+// With the strides that a copy on the device has, so that a slice does not pin its gaps.
+at::Tensor pinned_like(const at::Tensor& tensor, c10::DeviceType accelerator) {
+  auto* pool = accelerator == c10::kCUDA ? pinned::role_allocator() : nullptr;
+  auto restore = c10::make_scope_exit(
+      [outer = std::exchange(current_modes.host_allocator, pool)] { current_modes.host_allocator = outer; });
+  return at::empty_like(tensor, at::TensorOptions(c10::kCPU).pinned_memory(true));
+}
+
+void read_into(const lazy::ValuePtr& value, size_t offset, const c10::Storage& into) {
+  const Range part{offset, offset + into.nbytes()};
+  // An extent never changes, and the lock would make the writes of one thread wait for the reads of the other.
+  if (value->extent) return value->extent->read(into.mutable_data(), part.size(), value->misalignment + offset);
+  lazy::RecipeLock lock;
+  if (value->file) return value->file->read(into.mutable_data(), part.size(), value->file_offset + offset);
+  meter::Meter::leave_out(c10::kCPU, [&] {
+    const auto whole = part.size() == value->nbytes ? into : lazy::reserve(value->nbytes, part);
+    lazy::evaluate(value, part, whole, /*may_cache=*/false);
+    if (!whole.is_alias_of(into))
+      std::memcpy(into.mutable_data(), static_cast<const char*>(whole.data()) + offset, part.size());
+  });
+}
+
+std::string& default_folder = *new std::string;
+size_t pinned_share = SIZE_MAX;
+
+// A file lives as long as its extents.
+std::shared_ptr<ScratchFile> scratch(const std::string& folder) {
+  static auto& files = *new std::map<std::string, std::weak_ptr<ScratchFile>>;
+  const auto& place = folder.empty() ? default_folder : folder;
+  auto file = files[place].lock();
+  if (!file || file->is_inherited()) files[place] = file = std::make_shared<ScratchFile>(place);
+  return file;
+}
+
+c10::Storage pinned_or_null(size_t nbytes) try {
+  return lazy::allocate(nbytes, c10::kCPU, pinned::role_allocator());
+} catch (const c10::Error&) {
+  return {};
+}
+
+c10::Storage mapping_of(const lazy::Value& value, bool shared) {
+  const size_t size = value.misalignment + value.nbytes;
+  auto* pages = static_cast<char*>(value.extent->map(shared));
+  auto unmap = [pages, size, extent = value.extent](void*) { munmap(pages, size); };
+  return {c10::Storage::use_byte_size_t{}, value.nbytes,
+          c10::InefficientStdFunctionContext::makeDataPtr(pages + value.misalignment, unmap, c10::kCPU)};
+}
+
+// A page that cannot be read would otherwise end the process with SIGBUS, inside the kernel that touches it.
+void read_in(void* pages, size_t size) {
+  while (madvise(pages, size, kPopulateRead) != 0 && errno != EINVAL)
+    if (errno != EINTR)
+      throw std::system_error(errno == EFAULT ? EIO : errno, std::generic_category(), "cannot read a temporary file");
+}
+
+void wait_for(const Transfers& transfers) {
+  for (const auto& transfer : transfers) transfer.order_before_unless_failed(current_stream(c10::kCPU));
+}
+
+}  // namespace
+
+Engine& Engine::of(c10::Device device) {
+  static auto* on_cpu = new Engine(current_stream(c10::kCPU), current_stream(c10::kCPU));
+  auto* engine = device.is_cpu() ? on_cpu : engines.at(device.index()).load();
+  TORCH_INTERNAL_ASSERT(engine, "no copy streams were given for ", device);
+  return *engine;
+}
+
+Engine& Engine::pretending() {
+  static auto* engine = new Engine(current_stream(c10::kCPU), current_stream(c10::kCPU), /*pretends=*/true);
+  return *engine;
+}
+
+void Engine::start(c10::Stream upload, c10::Stream download) {
+  auto& engine = engines.at(upload.device_index());
+  if (!engine) engine = new Engine(upload, download);
+}
+
+at::Tensor Engine::as_one_pinned_block(const at::Tensor& tensor) const {
+  const bool pinned = tensor.is_pinned();
+  if (pinned && tensor.is_non_overlapping_and_dense() && !tensor.is_conj() && !tensor.is_neg()) return tensor;
+  // The host reads it now, so a download into it must have ended.
+  if (pinned) wait_for({Transfer::end_of(current_stream(upload_.device())), Transfer::end_of(download_)});
+  return pinned_like(tensor, upload_.device_type()).copy_(tensor);
+}
+
+at::Tensor Engine::upload(const at::Tensor& tensor) const {
+  const auto source = as_one_pinned_block(tensor);
+  c10::StreamGuard guard(upload_);
+  return source.to(upload_.device(), source.scalar_type(), /*non_blocking=*/true);
+}
+
+void Engine::upload_into(const at::Tensor& target, const at::Tensor& tensor) const {
+  const auto source = as_one_pinned_block(tensor);
+  c10::StreamGuard guard(upload_);
+  target.copy_(source, /*non_blocking=*/true);
+}
+
+at::Tensor Engine::download(const at::Tensor& tensor) const {
+  auto target = pinned_like(tensor, download_.device_type());
+  c10::StreamGuard guard(download_);
+  return target.copy_(tensor, /*non_blocking=*/true);
+}
+
+Transfer Engine::copy(const c10::Storage& from, size_t from_offset, const c10::Storage& to, size_t to_offset,
+                      const Transfers& after) const {
+  const auto stream = to.device().is_cpu() ? download_ : upload_;
+  const size_t nbytes = (to.device().is_cpu() ? from : to).nbytes();
+  ops::BareKernels bare;
+  for (const auto& earlier : after) earlier.order_before_unless_failed(stream);
+  c10::StreamGuard guard(stream);
+  auto part = [&](size_t offset) { return Geometry::contiguous({0}, c10::kByte).elements(offset, offset + nbytes); };
+  part(to_offset).over(to).copy_(part(from_offset).over(from), /*non_blocking=*/true);
+  return Transfer::end_of(stream);
+}
+
+// On the background thread, which may wait. So pageable memory will do if there is no other.
+c10::Storage Engine::staging(size_t nbytes) {
+  const size_t most = std::min(kMostStagedBytes, pinned_share / 2);
+  for (; !staged_.empty() && staged_bytes_ + nbytes > most; staged_.pop_front()) {
+    staged_.front().first.wait();
+    staged_bytes_ -= staged_.front().second;
+  }
+  auto pinned = pinned_or_null(nbytes);
+  return pinned ? pinned : lazy::allocate(nbytes, c10::kCPU);
+}
+
+Transfer Engine::stage_and_upload(const lazy::ValuePtr& value, size_t offset, const c10::Storage& into,
+                                  const Transfers& after) {
+  const auto staged = staging(into.nbytes());
+  read_into(value, offset, staged);
+  staged_bytes_ += staged.nbytes();
+  return staged_.emplace_back(copy(staged, 0, into, 0, after), staged.nbytes()).first;
+}
+
+Transfer Engine::fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, size_t offset) {
+  if (pretends_) return {};
+  const auto& value = from.value;
+  if (is_cpu()) {
+    auto read = [=] { return wait_for(after), from.written.wait(), read_into(value, offset, into), Transfer(); };
+    return urgent ? read() : Transfer::in_background(read);
+  }
+  // With no step, `bytes` is the value itself and not a cache entry, so it needs no lock.
+  if (!value->step && value->bytes) {
+    from.written.order_before(upload_);
+    return copy(value->bytes, offset, into, 0, after);
+  }
+  return Transfer::in_background([=, this] {
+    from.written.wait();
+    return stage_and_upload(value, offset, into, after);
+  });
+}
+
+c10::Storage Engine::pinned_within_share(size_t nbytes) {
+  const bool fits = pinned::managed_pool().stats().block_bytes.current + nbytes <= pinned_share;
+  return fits ? pinned_or_null(nbytes) : c10::Storage();
+}
+
+Stored Engine::new_home(size_t nbytes, size_t misalignment, const std::string& folder) {
+  auto value = std::make_shared<lazy::Value>(nbytes, c10::kCPU);
+  if (pretends_) return {value};
+  if (!is_cpu()) value->bytes = pinned_within_share(nbytes);
+  value->misalignment = is_cpu() ? misalignment : 0;
+  if (!value->bytes) value->extent = scratch(folder)->allocate(value->misalignment + nbytes);
+  return {value};
+}
+
+void Engine::store_part(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after) {
+  if (pretends_) return;
+  const auto& value = *home.value;
+  if (value.bytes && !bytes.device().is_cpu()) {
+    home.written = copy(bytes, 0, value.bytes, offset, after);
+  } else if (value.bytes) {
+    std::memcpy(static_cast<char*>(value.bytes.mutable_data()) + offset, bytes.data(), bytes.nbytes());
+  } else {
+    home.written = Transfer::in_background(
+        [=, this, earlier = home.written, extent = value.extent, start = value.misalignment + offset] {
+          earlier.wait();  // So that its error is not lost.
+          const auto staged = bytes.device().is_cpu() ? bytes : staging(bytes.nbytes());
+          bytes.device().is_cpu() ? wait_for(after) : copy(bytes, 0, staged, 0, after).wait();
+          return extent->write(staged.data(), staged.nbytes(), start), Transfer();
+        });
+  }
+}
+
+Stored Engine::store(const c10::Storage& bytes, Transfers after, const Stored& old, const std::string& folder) {
+  // A host that runs ahead of the device would otherwise take new pinned memory for every step.
+  const bool reusable = !is_cpu() && old.written && old.value.use_count() == 1 && old.value->bytes.use_count() == 1;
+  auto home = reusable ? Stored{old.value} : new_home(bytes.nbytes(), lazy::misalignment_of(bytes), folder);
+  if (reusable) after.push_back(Transfer::end_of(upload_));
+  store_part(home, 0, bytes, std::move(after));
+  return home;
+}
+
+bool Engine::can_map(const lazy::Value& value) const { return value.extent && could_map(value.nbytes); }
+bool Engine::could_map(size_t nbytes) const { return is_cpu() && !pretends_ && nbytes >= kSmallestMapping; }
+bool Engine::is_on_disk(const std::string& folder) { return !scratch(folder)->is_in_memory(); }
+
+std::pair<c10::Storage, Transfer> Engine::map(const Stored& from, Transfers after, bool urgent) {
+  const auto bytes = mapping_of(*from.value, /*shared=*/false);
+  auto read = [=, written = from.written, start = from.value->misalignment] {
+    wait_for(after);
+    written.wait();
+    read_in(static_cast<char*>(bytes.mutable_data()) - start, start + bytes.nbytes());
+    return Transfer();
+  };
+  return {bytes, urgent ? read() : Transfer::in_background(read)};
+}
+
+c10::Storage Engine::map_untouched(const Stored& from) {
+  return from.written.wait(), mapping_of(*from.value, /*shared=*/false);
+}
+
+c10::Storage Engine::borrow_pages(size_t nbytes, size_t misalignment, const std::string& folder, bool is_read_once) {
+  lazy::Value value(nbytes, c10::kCPU);
+  value.misalignment = misalignment;
+  // A file of its own, so that the room goes back to the disk.
+  value.extent =
+      std::make_shared<ScratchFile>(folder.empty() ? default_folder : folder)->allocate(misalignment + nbytes);
+  auto pages = mapping_of(value, /*shared=*/true);
+  if (nbytes < kSmallestShedMapping) return pages;
+  // They are handed back to the page cache all the time, and come again when a kernel needs them. One that goes across
+  // rows needs all of a tensor at once, so the pass and the arena give way as far as that is cheap.
+  meter::make_room_on_this_thread(nbytes, meter::Giving::kUnplanned);
+  auto* start = static_cast<char*>(pages.mutable_data());
+  const auto pause = is_read_once ? kBetweenSheddingsIfReadOnce : kBetweenSheddings;
+  auto shedding = std::make_shared<std::jthread>([=](std::stop_token stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(pause))
+      madvise(start - misalignment, misalignment + nbytes, MADV_DONTNEED);
+  });
+  meter::ArenaUse::count_mapped(nbytes);
+  auto end = [pages, shedding](void*) { *shedding = {}, meter::ArenaUse::count_mapped(-int64_t(pages.nbytes())); };
+  return {c10::Storage::use_byte_size_t{}, nbytes,
+          c10::InefficientStdFunctionContext::makeDataPtr(start, end, c10::kCPU)};
+}
+
+void Engine::set_scratch_folder(std::string folder) { default_folder = std::move(folder); }
+void Engine::set_pinned_share(size_t nbytes) { pinned_share = nbytes; }
+
+}  // namespace memkit::tiers

@@ -1,0 +1,82 @@
+// Every copy between a device, the host and files. Each call starts one, and returns before it ends.
+//
+// Pinned memory is copied straight on a copy stream. Files and recipes are read and written on a background thread.
+#pragma once
+
+#include <deque>
+
+#include "torch/lazy/recipe.h"
+#include "torch/tiers/transfer.h"
+
+namespace memkit::tiers {
+
+// Bytes that are not on the device, and the copy that is still writing them, if any.
+struct Stored {
+  lazy::ValuePtr value;
+  Transfer written{};
+};
+
+class Engine {
+ public:
+  // An accelerator's must have been started.
+  static Engine& of(c10::Device device);
+  // For a dry run, whose tensors have no values. Its homes take no room, and it copies nothing.
+  static Engine& pretending();
+  static void start(c10::Stream upload, c10::Stream download);
+
+  // Tensors, as `Tensor.to` copies them, autograd included. The caller orders its streams against the copy streams.
+
+  // The result belongs to the upload stream. Whatever is not one block of pinned memory is gathered into one first.
+  at::Tensor upload(const at::Tensor& tensor) const;
+  void upload_into(const at::Tensor& target, const at::Tensor& tensor) const;
+  // Into pinned memory.
+  at::Tensor download(const at::Tensor& tensor) const;
+
+  // Storages, under `locks::residency`. These start once `after` has ended, whether it has failed or not.
+
+  // Fills `into` from `offset` on. With `urgent`, the caller has nothing else to do meanwhile.
+  Transfer fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, size_t offset = 0);
+  // To a new home, or to the pinned memory of `old` if nothing else can see that.
+  Stored store(const c10::Storage& bytes, Transfers after, const Stored& old, const std::string& folder = {});
+  // For an accelerator, pinned memory while that keeps to its share. Otherwise a file, by default in the scratch
+  // folder.
+  Stored new_home(size_t nbytes, size_t misalignment, const std::string& folder);
+  void store_part(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after);
+
+  // On the CPU, a large value in a scratch file needs no copy: its pages are mapped. The transfer reads them in.
+  bool can_map(const lazy::Value& value) const;
+  std::pair<c10::Storage, Transfer> map(const Stored& from, Transfers after, bool urgent);
+  // Any value in a scratch file. Its pages come as they are touched.
+  static c10::Storage map_untouched(const Stored& from);
+  // Whether it could, once it has been stored.
+  bool could_map(size_t nbytes) const;
+  static bool is_on_disk(const std::string& folder);
+  // Pages of a file, which the system can take back. Few of them are in this process at any one time.
+  static c10::Storage borrow_pages(size_t nbytes, size_t misalignment, const std::string& folder, bool is_read_once);
+
+  // Null if that would be more than the share of pinned memory that homes may take.
+  static c10::Storage pinned_within_share(size_t nbytes);
+
+  static void set_scratch_folder(std::string folder);
+  static void set_pinned_share(size_t nbytes);
+
+ private:
+  Engine(c10::Stream upload, c10::Stream download, bool pretends = false)
+      : upload_(upload), download_(download), pretends_(pretends) {}
+
+  bool is_cpu() const { return upload_.device().is_cpu(); }
+  at::Tensor as_one_pinned_block(const at::Tensor& tensor) const;
+  // All of the one that is on the accelerator.
+  Transfer copy(const c10::Storage& from, size_t from_offset, const c10::Storage& to, size_t to_offset,
+                const Transfers& after) const;
+  Transfer stage_and_upload(const lazy::ValuePtr& value, size_t offset, const c10::Storage& into,
+                            const Transfers& after);
+  c10::Storage staging(size_t nbytes);
+
+  const c10::Stream upload_, download_;
+  const bool pretends_;
+  std::deque<std::pair<Transfer, size_t>> staged_;  // The background thread's latest uploads, and their bytes.
+  size_t staged_bytes_ = 0;
+};
+
+}  // namespace memkit::tiers

@@ -1,0 +1,79 @@
+// Moves buffers between a device and their homes in a tier, and keeps the device's streams in order meanwhile.
+//
+// A mover decides nothing. Which buffers move, and when, is the business of its owner: an account of the pool, or a
+// tape. Everything here needs `locks::residency`.
+#pragma once
+
+#include <deque>
+
+#include "torch/tiers/engine.h"
+
+namespace memkit::tiers {
+
+struct Buffer {
+  c10::Storage resident{};  // Its memory, while it is on the device or on its way there.
+  Stored home{};            // The way back: a file, pinned memory or a recipe.
+  bool is_dirty = false;    // Whether the resident bytes differ from those in the home.
+  Transfer arrival{};
+  std::optional<c10::Stream> owner{};        // The stream whose allocator gets the memory back. A mapping has none.
+  std::vector<c10::Stream> other_streams{};  // Those that have used the memory besides.
+};
+
+class Mover {
+ public:
+  // Files go to `folder`, or to the default folder if that is empty.
+  Mover(c10::Device device, std::string folder);
+
+  // Whether it was made in a dry run. Then its memory is placeholders, and nothing is copied.
+  bool is_dry() const { return is_dry_; }
+  const std::string& folder() const { return folder_; }
+  Engine& engine() const { return is_dry_ ? Engine::pretending() : Engine::of(device_); }
+
+  // Gives the buffer memory of its own, on the current stream. It may stand for a part of its home, from `offset` on.
+  void allocate(Buffer& buffer, size_t nbytes, size_t offset = 0);
+  // Starts filling the buffer's memory from its home, once all that is queued on the streams has run.
+  void fetch(Buffer& buffer, bool urgent, size_t offset = 0);
+  // Takes the place of `allocate` and `fetch`, if `engine().can_map` the buffer's home.
+  void map(Buffer& buffer, bool urgent);
+  // Must come before `stream` reads or writes the buffer.
+  void use(Buffer& buffer, c10::Stream stream);
+  // Starts copying the buffer to a new home. It stays resident.
+  void write_back(Buffer& buffer);
+  // Starts copying the buffer to a part of a home that has been made for it.
+  void write_part(Buffer& buffer, Stored& home, size_t offset);
+  // Writes the buffer back if it is dirty, and waits if the copy goes to a file. If that fails, it is still dirty.
+  void make_clean(Buffer& buffer);
+  // Gives up the buffer's memory. While a copy still uses that memory, it is leaving.
+  void release(Buffer& buffer);
+  // Frees what is leaving until at most `nbytes` are left. The streams wait for the copies, and on the CPU the host.
+  void allow_leaving(int64_t nbytes);
+
+  int64_t leaving_bytes() const { return leaving_bytes_; }
+  // In both directions.
+  int64_t moved_bytes() const { return moved_bytes_; }
+  // How far past an aligned address the buffer's memory must start, so that kernels give the bits that they gave.
+  size_t misalignment(const Buffer& buffer) const {
+    return device_.is_cpu() && buffer.home.value ? buffer.home.value->misalignment : 0;
+  }
+  void for_each_leaving(c10::function_ref<void(const c10::Storage&)> visit) const;
+
+ private:
+  struct Leaving {
+    c10::Storage bytes;
+    c10::Stream owner;
+    Transfers copies;
+  };
+
+  void add_stream(c10::Stream stream);
+  Transfers earlier_uses() const;
+
+  const c10::Device device_;
+  const std::string folder_;
+  const bool is_dry_;
+  std::vector<c10::Stream> streams_;  // All that have used its buffers.
+  Transfer last_write_back_;
+  std::deque<Leaving> leaving_;
+  int64_t leaving_bytes_ = 0, most_leaving_ = 0, moved_bytes_ = 0;
+};
+
+}  // namespace memkit::tiers

@@ -1,0 +1,85 @@
+#include "torch/tiers/transfer.h"
+
+#include <c10/core/thread_pool.h>
+
+#include <future>
+
+#include "core/forks.h"
+#include "torch/locks.h"
+
+namespace memkit::tiers {
+
+struct Transfer::Task {
+  // Drops the job, and with it the memory that it has read.
+  void run() {
+    try {
+      queued = job();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    done = true;
+    job = nullptr;
+  }
+
+  Job job;
+  const uint64_t process = forks::process();
+  Transfer queued{};
+  std::exception_ptr error{};
+  std::atomic<bool> done = false;
+  std::promise<void> finished{};
+  const std::shared_future<void> finishing = finished.get_future();
+};
+
+Transfer Transfer::end_of(c10::Stream stream) {
+  Transfer transfer;
+  if (!stream.device().is_cpu()) transfer.event_ = std::make_shared<Event>(stream);
+  return transfer;
+}
+
+// Under `locks::residency`. The thread is never joined: a job may be running when the process exits.
+Transfer Transfer::in_background(Job job) {
+  static c10::ThreadPool* thread = nullptr;
+  static uint64_t owner = 0;
+  if (!thread || owner != forks::process()) thread = new c10::ThreadPool(1);
+  owner = forks::process();
+  Transfer transfer;
+  transfer.task_.reset(new Task{std::move(job)});
+  thread->run([task = transfer.task_] {
+    task->run();
+    task->finished.set_value();
+  });
+  return transfer;
+}
+
+void Transfer::wait_for_host() const {
+  if (!task_) return;
+  if (task_->process != forks::process()) {
+    // The thread stayed with the parent. Every job can run twice.
+    if (!task_->done) task_->run();
+  } else if (task_->finishing.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+    without_gil([&] { task_->finishing.wait(); });
+  }
+}
+
+const Event* Transfer::event() const {
+  if (!task_) return event_.get();
+  wait_for_host();
+  if (task_->error) std::rethrow_exception(task_->error);
+  return task_->queued.event();
+}
+
+void Transfer::order_before(c10::Stream stream) const {
+  if (stream.device().is_cpu()) return wait();
+  if (const auto* queued = event()) queued->block(stream);
+}
+
+void Transfer::order_before_unless_failed(c10::Stream stream) const {
+  wait_for_host();
+  if (!task_ || !task_->error) order_before(stream);
+}
+
+void Transfer::wait() const {
+  if (const auto* queued = event()) without_gil([&] { queued->synchronize(); });
+}
+
+}  // namespace memkit::tiers

@@ -1,0 +1,71 @@
+"""The private steps of saving, loading and copying tensors. Each context puts a function around one of them.
+
+That function gets the original first, and then the original's arguments.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torch_memkit._compat.patches import assigned
+
+Around = Callable[..., Any]
+Context = contextlib.AbstractContextManager[None]
+
+
+def around_save(around: Around) -> Context:
+    """Pickling an object and writing its storages, in `torch.save`."""
+    return _wrapped(torch.serialization, "_save", around)
+
+
+def around_load(around: Around) -> Context:
+    """Unpickling an object and reading its storages, in `torch.load`."""
+    return _wrapped(torch.serialization, "_load", around)
+
+
+def around_tensor_of_storage(around: Around) -> Context:
+    """Making an unpickled tensor from a typed storage, an offset, a shape and strides."""
+    return _wrapped(torch._utils, "_rebuild_tensor", around)
+
+
+def around_storage_of_tensor(around: Around) -> Context:
+    """Getting the storage object that stands for a tensor in a pickle or a copy."""
+    return _wrapped(torch.Tensor, "_typed_storage", around)
+
+
+def around_storage_copy(around: Around) -> Context:
+    return _wrapped(torch.UntypedStorage, "copy_", around)
+
+
+@contextlib.contextmanager
+def around_deep_copies(around: Around) -> Iterator[None]:
+    with _wrapped(torch.Tensor, "__deepcopy__", around), _wrapped(torch.nn.Parameter, "__deepcopy__", around):
+        yield
+
+
+def around_safetensors_addresses(around: Around) -> Context:
+    """Taking the addresses of all tensors for a save. It has them by name, and a list that keeps things alive."""
+    try:
+        return _wrapped(importlib.import_module("safetensors.torch"), "_flatten_as_ptr", around)
+    except (ImportError, AttributeError):  # Older versions copy each tensor, through ordinary leases.
+        return contextlib.nullcontext()
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    """A typed storage's own, without the warning that the public method gives."""
+    result: torch.UntypedStorage = storage._untyped_storage
+    return result
+
+
+def _wrapped(owner: object, name: str, around: Around) -> Context:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    return assigned(owner, name, wrapper)
