@@ -1,7 +1,8 @@
 // The differences between torch versions, and what torch keeps private.
 #pragma once
 
-#include <c10/core/TensorImpl.h>
+#include <ATen/core/TensorBase.h>
+#include <Python.h>
 #include <torch/headeronly/version.h>
 
 #define MEMKIT_TORCH_AT_LEAST(major, minor) \
@@ -40,6 +41,17 @@ inline size_t count_owners(const c10::Storage& storage) {
   return storage.use_count() - bool(storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj());
 }
 inline bool has_other_owners(const c10::Storage& storage) { return count_owners(storage) > 1; }
+
+// A tensor or a storage and its Python object keep each other alive, with one reference each way.
+inline bool is_referred_to_by_python(const auto& impl) {
+  const PyObject* object = impl.pyobj_slot()->load_pyobj();
+  return object && Py_REFCNT(object) > 1;
+}
+
+inline bool has_no_other_owner(const at::TensorBase& tensor) {
+  const auto& impl = *tensor.unsafeGetTensorImpl();
+  return tensor.use_count() == 1u + bool(impl.pyobj_slot()->load_pyobj()) && !is_referred_to_by_python(impl);
+}
 
 // Silences torch's warnings on this thread.
 class WithoutWarnings : c10::WarningHandler {

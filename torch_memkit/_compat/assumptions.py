@@ -51,7 +51,7 @@ def lazy_tensors_can_be_guarded() -> None:
 def operators_reach_the_tape() -> None:
     _C.install_tape_kernels()
     weight = torch.ones(2, requires_grad=True)
-    recorded = _C.Pass(weight.device, 0, [], True, Heads())
+    recorded = _C.Pass(weight.device, 0, [], True, Heads(), None)
     try:
         negated = torch._neg_view(weight * 2) + 1
     finally:

@@ -41,7 +41,7 @@ class FitDriver(Driver):
         super().__init__(self.total, offload=True, folder=options.folder)
         self.sizes = Sizes(0, 0, 0, 0, {})
         self.peak_without_grad: int | None = None
-        self._has_run = False
+        self._has_run, self._target = False, 0
         self._choices: weakref.WeakKeyDictionary[Workload, tuple[object, int]] = weakref.WeakKeyDictionary()
         state.after_step = weakly(self._check_budget)
         state.offloading.after_move = weakly(self.take_limits)
@@ -61,6 +61,7 @@ class FitDriver(Driver):
         offloading = self.state.offloading
         self.total, offloading.options = self._limits_on(offloading.device)
         self.account.set_limit(offloading.options.budget, may_rise=self.total is None)
+        self._target = self.account.target()
 
     def begin(self) -> None:
         self._count(is_training=False)
@@ -127,7 +128,7 @@ class FitDriver(Driver):
         return self.account if device == self.state.offloading.device else None
 
     def _most(self) -> int | None:
-        return None if self.total is None else max(self.total - self.sizes.immovable, 1)
+        return None if self.total is None else max(self._target - self.sizes.immovable, 1)
 
     def _budget_for_heads(self) -> int:
         """The pass's own tensors have this much room beside any one weight."""

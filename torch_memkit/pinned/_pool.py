@@ -1,7 +1,9 @@
 """Managing the pool."""
 
+import torch
+
 from torch_memkit import _host, _native
-from torch_memkit._device import accelerator, per_process
+from torch_memkit._device import accelerator, free_bytes, per_process
 from torch_memkit._native import _C
 from torch_memkit._sizes import Size, parse_size
 from torch_memkit._warn import warn
@@ -54,7 +56,7 @@ def share_for_offloading() -> int:
 
 @per_process
 def _free_at_first() -> int:
-    return _host.free_memory()
+    return free_bytes(torch.device("cpu"))
 
 
 def reserve(size: Size) -> None:

@@ -96,6 +96,7 @@ void bind_account(py::module_& module) {
            "device"_a, py::kw_only(), "budget"_a, "prefetch"_a, "may_cache"_a, "owns_results"_a, "product_workspace"_a,
            "folder"_a)
       .def("limit", &Account::limit)
+      .def("target", &Account::target)
       .def("set_limit", locked(&Account::set_limit), "limit"_a, py::kw_only(), "may_rise"_a, WithoutGil())
       .def("take_state", locked(&Account::take_state), WithoutGil())
       .def("close", locked(&Account::close), WithoutGil())

@@ -1,3 +1,5 @@
+#include <c10/core/CPUAllocator.h>
+
 #include "torch/bindings/module.h"
 #include "torch/compat.h"
 #include "torch/files/bound_files.h"
@@ -38,7 +40,10 @@ void bind_weights(py::module_& module) {
   });
   module.def("has_foreign_memory", [](const at::Tensor& tensor) {
     const auto& storage = lazy::storage_of(tensor);
-    return !storage.allocator() && !storage.resizable();
+    const auto deleter = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_deleter();
+    const bool is_torchs =
+        deleter == c10::GetCPUAllocator()->raw_deleter() || deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
+    return storage.device().is_cpu() && !storage.allocator() && !storage.resizable() && !is_torchs;
   });
   module.def("count_owners", [](const at::Tensor& tensor) { return compat::count_owners(lazy::storage_of(tensor)); });
   module.def("storage_id", [](const at::Tensor& tensor) {

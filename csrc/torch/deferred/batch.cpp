@@ -162,7 +162,7 @@ void Batch::run_in_tiles() {
   auto free = [&](Tile& buffers) {
     for (auto& buffer : buffers) mover.release(buffer);
     buffers.clear();
-    mover.allow_leaving(std::max<int64_t>(account->limit() - account->used() + mover.leaving_bytes(), 0));
+    mover.allow_leaving(std::max<int64_t>(account->target() - account->used() + mover.leaving_bytes(), 0));
   };
   auto free_both = c10::make_scope_exit([&] {
     free(tile);

@@ -93,7 +93,7 @@ void Account::set_limit(int64_t limit, bool may_rise) {
 // Returns false if there is no room even with all evicted that can be.
 bool Account::make_room(size_t nbytes) {
   // Memory that is leaving can be had without evicting anything, by waiting for its copy.
-  auto spare = [&] { return limit_ - (used() - mover_.leaving_bytes()) - int64_t(nbytes); };
+  auto spare = [&] { return target() - (used() - mover_.leaving_bytes()) - int64_t(nbytes); };
   if (spare() < 0) {
     for (const auto& cell : std::exchange(lingering, {})) try_to_take_address_back(cell);
     mover_.allow_leaving(limit_);
@@ -119,6 +119,7 @@ bool Account::make_room(size_t nbytes) {
 void Account::reserve(size_t nbytes) {
   if (is_closed_ || make_room(nbytes)) return;
   const int64_t need = used() + nbytes;
+  if (need <= limit_) return;
   if (may_rise_) {
     limit_ = need;
   } else if (need > shortfall_.need && !AddressScope::is_saving()) {

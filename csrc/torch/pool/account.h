@@ -53,14 +53,16 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   // account.cpp
 
   int64_t limit() const { return limit_; }
+  // The account evicts to keep a little below its limit, which leaves room for inputs and the allocator's rounding.
+  int64_t target() const { return options_.owns_results ? limit_ - limit_ / kHeadroom : limit_; }
   // With `may_rise`, the limit rises to whatever the work needs, and there is no shortfall.
   void set_limit(int64_t limit, bool may_rise);
   int64_t used() const { return cell_bytes_ + block_bytes_ + claimed_bytes_ + mover_.leaving_bytes(); }
   // What would be free if every cell that can move were evicted.
-  int64_t room() const { return limit_ - exposed_bytes_ - block_bytes_ - claimed_bytes_; }
+  int64_t room() const { return target() - exposed_bytes_ - block_bytes_ - claimed_bytes_; }
   // Whether some cell would have to be absent if `more` bytes were added.
   bool is_short_of(size_t more) const {
-    return all_cell_bytes_ + block_bytes_ + claimed_bytes_ + int64_t(more) > limit_;
+    return all_cell_bytes_ + block_bytes_ + claimed_bytes_ + int64_t(more) > target();
   }
   int64_t exposed_bytes() const { return exposed_bytes_; }
   // Evicts until `nbytes` more fit, or notes a shortfall. Raises if a tier has no room, and then nothing is lost.
@@ -93,7 +95,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   // A storage with the bytes of `real`. On this device it takes that memory over, so nothing else may use `real` later.
   c10::Storage adopt(const c10::Storage& real);
   // A tensor like `result` over a cell, if the operator has made a storage for it alone. Otherwise `result` itself.
-  at::Tensor adopt_result(at::Tensor result, bool has_python_object = false);
+  at::Tensor adopt_result(at::Tensor result);
   // Makes state of the tensors, and returns them over their cells. A cell of another account changes accounts, and a
   // lazy storage on this device becomes a cell in place. For any other, the caller must rebind all that see its memory.
   std::vector<at::Tensor> take_state(const std::vector<at::Tensor>& tensors, const std::vector<int64_t>& keys);
@@ -114,6 +116,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
 
  private:
   friend class Claim;
+
+  static constexpr int64_t kHeadroom = 32;
 
   void allocated(const void* block, size_t nbytes) override;
   void freed(const void* block, size_t nbytes) override;

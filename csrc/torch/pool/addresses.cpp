@@ -153,10 +153,9 @@ void take_address_back(const CellPtr& cell, lazy::LazyStorage& storage) {
 
 // Whether anything but guarded tensors and tapes refers to the storage: a storage object, or a tensor made from one.
 bool has_unguarded_owners(const Cell& cell, const c10::intrusive_ptr<lazy::LazyStorage>& storage) {
-  // Torch keeps a storage's Python object alive, and that object has one reference to the storage.
-  const PyObject* object = storage->pyobj_slot()->load_pyobj();
-  if (object && Py_REFCNT(object) > 1) return true;
-  return int64_t(storage.use_count()) - 1 - bool(object) > storage->guards() + cell.tape_holds;
+  if (compat::is_referred_to_by_python(*storage)) return true;
+  // Two references are this function's own.
+  return int64_t(compat::count_owners(c10::Storage(storage))) - 2 > storage->guards() + cell.tape_holds;
 }
 
 void give_stand_in(Cell& cell) {
@@ -302,7 +301,9 @@ void AddressScope::shed_lent_pages() {
       if (!lock) continue;
       for (const auto& [weak, pages] : lent_) {
         const auto cell = weak.lock();
-        if (!cell || !cell->account || cell->may_be_written || !cell->lent_pages.is_alias_of(pages)) continue;
+        if (!cell || !cell->account || cell->may_be_written ||
+            cell->lent_pages.unsafeGetStorageImpl() != pages.unsafeGetStorageImpl())
+          continue;
         const auto start = reinterpret_cast<uintptr_t>(pages.data());
         madvise(reinterpret_cast<void*>(start / page * page), start % page + cell->size, MADV_DONTNEED);
       }

@@ -60,13 +60,15 @@ c10::Storage Account::adopt(const c10::Storage& real) {
   return storage;
 }
 
-at::Tensor Account::adopt_result(at::Tensor result, bool has_python_object) {
+at::Tensor Account::adopt_result(at::Tensor result) {
   if (!result.defined() || !ops::is_ordinary(result.key_set())) return result;
   if (lazy::LazyStorage::of(result)) return lazy::adopt(std::move(result));
   const auto& real = lazy::storage_of(result);
   const auto& impl = *result.unsafeGetTensorImpl();
-  const bool is_fresh = result.use_count() <= 1u + has_python_object && typeid(impl) == typeid(c10::TensorImpl) &&
-                        real && !compat::has_other_owners(real) && real.nbytes() > 0 && result.device() == device_;
+  const bool is_fresh = compat::has_no_other_owner(result) && typeid(impl) == typeid(c10::TensorImpl) && real &&
+                        !compat::has_other_owners(real) &&
+                        !compat::is_referred_to_by_python(*real.unsafeGetStorageImpl()) && real.nbytes() > 0 &&
+                        result.device() == device_;
   if (!is_fresh || is_closed_) return result;
   // Pinned, shared and mapped memory must stay what it is. The account has seen none of that being allocated.
   if (counts_blocks_ && !forget_block(block_of(real))) return result;
@@ -118,7 +120,7 @@ std::vector<at::Tensor> Account::take_state(const std::vector<at::Tensor>& tenso
       storage = new_storage(recipe->nbytes, {recipe});
     }
     result.push_back(lazy::adopt(Geometry::of(tensor).over(storage)));
-    if (used() > limit_) make_room(0);
+    if (used() > target()) make_room(0);
   }
   // Nothing can fail from here on, so lazy storages change in place only now.
   for (const auto& [storage, recipe] : recipes) {

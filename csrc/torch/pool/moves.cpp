@@ -147,7 +147,7 @@ void Account::prefetch() {
     if (cell->source && cell->source->needs_tiles()) return false;
     if (is_absent) {
       if (options_.owns_results && bytes > room() / 2 && !ahead.empty()) return false;
-      const int64_t lacking = used() - mover_.leaving_bytes() + int64_t(cell->size) - limit_;
+      const int64_t lacking = used() - mover_.leaving_bytes() + int64_t(cell->size) - target();
       if (!adviser_.can_free(lacking, distance) || !make_room(cell->size)) return false;
       place(cell, /*urgent=*/false, /*overwrites=*/false);
     }

@@ -20,15 +20,12 @@ thread_local Scope* innermost_scope = nullptr;
 thread_local const RunningOperator* running = nullptr;
 
 void adopt_results(Account& account, const ops::Intercepted& call) {
-  // A dispatch mode has given each result a Python object, which counts as an owner.
-  const bool has_python_object = call.keys.has(c10::DispatchKey::Python);
   Lock lock;
   for (auto& result : std::span(call.stack).last(call.op.schema().returns().size())) {
-    if (result.isTensor()) result = account.adopt_result(std::move(result).toTensor(), has_python_object);
+    if (result.isTensor()) result = account.adopt_result(std::move(result).toTensor());
     if (!result.isTensorList()) continue;
     auto list = result.toTensorList();
-    for (size_t item = 0; item < list.size(); ++item)
-      list.set(item, account.adopt_result(list.extract(item), has_python_object));
+    for (size_t item = 0; item < list.size(); ++item) list.set(item, account.adopt_result(list.extract(item)));
   }
   account.audit();
 }

@@ -5,15 +5,6 @@
 #include "torch/locks.h"
 
 namespace memkit::tape {
-namespace {
-
-// A tensor and its Python object keep each other alive, with one reference each way.
-bool has_no_other_owner(const at::Tensor& tensor) {
-  PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
-  return object ? tensor.use_count() == 2 && Py_REFCNT(object) == 1 : tensor.use_count() == 1;
-}
-
-}  // namespace
 
 // A node is linked to its inputs' nodes before it saves anything, and nothing is linked to a new node yet.
 bool is_saved_as_object(const at::Tensor& tensor) { return tensor.is_leaf() || compat::has_parent(*tensor.grad_fn()); }
@@ -38,7 +29,7 @@ void SavedObjects::release_dropped() {
     std::erase_if(held_, [&](const auto& known) {
       const auto object = known.lock();
       if (!object) return true;
-      if (!has_no_other_owner(object->tensor)) return false;
+      if (!compat::has_no_other_owner(object->tensor)) return false;
       if (!object->is_rebound()) dropped.push_back(std::exchange(object->tensor, {}));
       return true;
     });
