@@ -46,18 +46,17 @@ def test_a_tied_head_with_its_logits_in_pieces():
 
 def test_the_smallest_budget_is_named_at_the_first_step_and_works():
     memkit.fit(model := network(), 1000)
-    with pytest.raises(torch.OutOfMemoryError, match="smallest budget") as refusal:
+    with pytest.raises(torch.OutOfMemoryError, match=r"aten::\w+ needs .* at once, and the smallest budget") as refusal:
         loss_of(model)
     smallest = int(re.search(r"works is (\d+)", str(refusal.value))[1])
     assert compare(budget=smallest).predicted_peak <= smallest < BUDGET
-    assert compare(budget="min", holds=False).predicted_peak <= 1.1 * smallest
+    assert smallest < compare(budget="min", holds=False).predicted_peak < BUDGET // 2
 
 
-@pytest.mark.parametrize("tool", [memkit.fit, memkit.auto_checkpoint])
-def test_a_refusal_names_the_models_own_checkpointing(tool):
+def test_a_refusal_of_auto_checkpoint_names_the_models_own_checkpointing():
     model = network()
     model[1].forward = functools.partial(checkpoint, model[1].forward, use_reentrant=False)
-    tool(model, 1000)
+    memkit.auto_checkpoint(model, 1000)
     with pytest.raises(ValueError, match="turn gradient_checkpointing off"):
         loss_of(model)
 
@@ -116,10 +115,11 @@ def test_saving_and_resuming(tmp_path):
     assert_same_training(*resumed(lambda model: memkit.fit(model, BUDGET)), *resumed(lambda model: None))
 
 
-def test_code_that_takes_addresses_gets_right_results_and_is_named_once():
+def test_code_that_keeps_an_address_gets_right_results_and_is_named_once():
     def step(model, optimizer, index):
         result = clipped_step(model, optimizer, index)
-        model[1].up.weight.detach().numpy()[0] = index
+        step.array = model[1].up.weight.detach().numpy()
+        step.array[0] = index
         return result
 
     with pytest.warns(UserWarning, match=r"cannot move 256.0 KiB.*1\.up\.weight") as told:

@@ -57,7 +57,7 @@ def test_an_optimizer_with_a_closure():
 
         return optimizer.step(closure).detach()
 
-    with pytest.warns(UserWarning, match="fit goes over.*aten::cat"):
+    with pytest.warns(UserWarning, match=r"fit goes over.*aten::\w+ needs"):
         compare(functools.partial(optim.LBFGS, max_iter=2), step, holds=False, steps=2)
 
 
@@ -103,8 +103,7 @@ def test_accumulation_scaling_autocast_and_a_scheduler(caches_casts):
         step.scaler.step(optimizer), step.scaler.update(), step.schedule.step()
         return loss.detach()
 
-    casts = sum(weight.nbytes for weight in network().parameters()) // 2
-    compare(step=step, budget=BUDGET + casts * caches_casts)
+    compare(step=step)
 
 
 def test_an_average_is_outside_the_budget_and_gradients_and_state_can_be_written():

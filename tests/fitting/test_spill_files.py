@@ -23,8 +23,8 @@ def test_the_copy_of_an_overwritten_input_goes_to_the_spill_dir_too(tmp_path):
         model = torch.nn.Sequential(Lambda(lambda x: x * 2), *blocks(count=4))
         memkit.fit(model, "min", spill_dir={str(tmp_path)!r})
         loss = model(x := batch(2048)).square().mean()
-        before, everywhere = bytes_on_disk({str(tmp_path)!r}), bytes_on_disk("/")
+        elsewhere = bytes_on_disk("/") - bytes_on_disk({str(tmp_path)!r})
         x.data.zero_()
-        assert bytes_on_disk({str(tmp_path)!r}) - before == bytes_on_disk("/") - everywhere > 0
+        assert bytes_on_disk("/") - elsewhere == bytes_on_disk({str(tmp_path)!r}) > 0
         loss.backward()
     """)

@@ -28,7 +28,7 @@ _EASING = 32
 # Memory that cannot move is named once it takes this part of the budget.
 _WORTH_NAMING = 16
 # The smallest budget that is named leaves this part for the scalars and the loss around what has been measured.
-_MARGIN = 16
+_MARGIN = 8
 
 
 class FitDriver(Driver):

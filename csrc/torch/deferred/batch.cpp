@@ -8,6 +8,7 @@
 #include "torch/meter/meter.h"
 #include "torch/pool/addresses.h"
 #include "torch/pool/lease.h"
+#include "torch/pool/scope.h"
 
 namespace memkit::deferred {
 namespace {
@@ -38,11 +39,15 @@ std::pair<bool, bool> access_of(const Batch& batch, const CellPtr& cell) {
   return {reads, writes};
 }
 
-size_t largest_result(const Batch& batch) {
-  size_t largest = 0;
-  for (const auto& step : batch.steps)
-    if (!step.operands.back().position) largest = std::max(largest, step.operands.back().cell->size);
-  return largest;
+// What a step's kernel may allocate: a result, and a copy of an operand in another type.
+size_t temporary_bytes(const Batch& batch) {
+  size_t most = 0;
+  for (const auto& step : batch.steps) {
+    const auto has_other_type = [&](const auto& operand) { return operand.dtype != step.operands[0].dtype; };
+    const int count = !step.operands.back().position + std::ranges::any_of(step.operands, has_other_type);
+    for (const auto& operand : step.operands) most = std::max(most, count * c10::elementSize(operand.dtype));
+  }
+  return most * batch.numel;
 }
 
 }  // namespace
@@ -65,7 +70,7 @@ Batch::Batch(std::shared_ptr<pool::Account> owner, int64_t numel, Tails tails)
       tails(tails) {}
 
 bool Batch::needs_tiles() const {
-  int64_t bytes = largest_result(*this);
+  int64_t bytes = temporary_bytes(*this);
   for (const auto& cell : cells) bytes += cell->size;
   // A forked child has lost the threads, and tiles give their bits on any number.
   return bytes > room_for_parts(*account) || process != forks::process();
@@ -80,6 +85,7 @@ void Batch::run() {
     for (auto& step : steps) step.call.settings.threads = 1;
   if (current != stream) tiers::Transfer::end_of(stream).order_before(current);
   meter::Meter::leave_out(account->device(), [&] {
+    const pool::Scope charged(account);  // For what the kernels allocate.
     if (!needs_tiles()) return run_whole();
     try {
       run_in_tiles();
@@ -109,8 +115,7 @@ void Batch::run_whole() {
   const auto lease = pool::Lease::without_fetching(cells);
   size_t absent = 0;
   for (const auto& cell : cells) absent += pool::takes_room_when_used(*cell) ? cell->size : 0;
-  account->reserve(absent + largest_result(*this));
-  const pool::Claim room_for_a_result(account, largest_result(*this));
+  account->reserve(absent + temporary_bytes(*this));
   for (const auto& cell : cells) {
     const auto [reads, writes] = access_of(*this, cell);
     if (reads) account->bring_in(cell, writes);
@@ -136,7 +141,7 @@ void Batch::run_in_tiles() {
   auto& mover = account->mover();
   const auto device = account->device();
   std::vector<Member> members;
-  int64_t element_bytes = largest_result(*this) / numel;
+  int64_t element_bytes = 0;
   for (const auto& cell : cells) {
     const auto [reads, writes] = access_of(*this, cell);
     auto& member = members.emplace_back(Member{cell, int64_t(cell->size) / numel, reads});
@@ -147,7 +152,8 @@ void Batch::run_in_tiles() {
     element_bytes += member.itemsize;
   }
   const int64_t parallel = threads * kGrain;
-  int64_t length = std::min(room_for_parts(*account) / 2, kLargestTileBytes) / element_bytes;
+  int64_t length =
+      std::min(room_for_parts(*account) / 2, kLargestTileBytes) / (element_bytes + temporary_bytes(*this) / numel);
   length = length >= parallel ? length / parallel * parallel
                               : std::max<int64_t>(length / kWidestVectorLoop, 1) * kWidestVectorLoop;
   const bool by_thread = tails == Tails::kAtEachThreadsEnd;

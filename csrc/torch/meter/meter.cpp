@@ -10,7 +10,7 @@
 namespace memkit::meter {
 namespace {
 
-thread_local bool leaving_out = false;
+thread_local int leaving_out = 0;
 auto& all_meters = *new std::vector<Meter*>;  // Under `locks::watchers`.
 // For polled meters, by device index. Frees are not seen, so they then read a little low.
 std::array<std::atomic<int64_t>, 128> left_out;
@@ -55,7 +55,8 @@ int64_t Meter::take_peak() {
 }
 
 void Meter::leave_out(c10::Device device, c10::function_ref<void()> allocate) {
-  auto restore = c10::make_scope_exit([outer = std::exchange(leaving_out, true)] { leaving_out = outer; });
+  ++leaving_out;
+  auto restore = c10::make_scope_exit([] { --leaving_out; });
   if (reports_blocks(device)) return allocate();
   const int64_t before = polled_bytes(device).current;
   allocate();
@@ -70,7 +71,7 @@ void Meter::tell_all(c10::Device device, c10::function_ref<void(Meter&)> tell) {
     if (meter->device_ == device && !meter->polled_) tell(*meter);
 }
 
-bool Meter::is_leaving_out() { return leaving_out; }
+int Meter::leaving_out_depth() { return leaving_out; }
 
 bool Meter::rename(c10::Device device, const void* block, const void* cell) {
   bool is_counted = false;

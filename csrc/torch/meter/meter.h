@@ -37,7 +37,8 @@ class Meter final : BlockWatcher {
   void overlook(int64_t nbytes) { overlooked_ += nbytes; }
   // The same device's meters leave out what `allocate` allocates on this thread: it is another budget's, or nobody's.
   static void leave_out(c10::Device device, c10::function_ref<void()> allocate);
-  static bool is_leaving_out();
+  // How many such calls this thread is in.
+  static int leaving_out_depth();
   // A block has become the memory of a cell. Plans are made as if the pool moved nothing, so from now on the meters
   // that count the block count `cell` in its place, wherever the bytes are. Returns whether any does.
   static bool rename(c10::Device device, const void* block, const void* cell);

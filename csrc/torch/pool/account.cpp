@@ -12,6 +12,8 @@ namespace {
 
 // The arena may keep this part of the limit more, so that blocks of changing sizes mostly find warm pages.
 constexpr int64_t kArenaAllowance = 10;
+// The target is below the limit by one part in 32, or by 64 KiB, but never by more than one part in 8.
+constexpr int64_t kHeadroom = 32, kLeastHeadroom = 64 << 10, kMostHeadroom = 8;
 
 // A device's allocator reports under `locks::watchers` already.
 std::unique_lock<std::mutex> lock_for_report(c10::Device device) {
@@ -84,6 +86,11 @@ bool Account::forget_block(const void* block) {
   return true;
 }
 
+int64_t Account::target() const {
+  if (!options_.owns_results) return limit_;
+  return limit_ - std::max(limit_ / kHeadroom, std::min(kLeastHeadroom, limit_ / kMostHeadroom));
+}
+
 void Account::set_limit(int64_t limit, bool may_rise) {
   limit_ = limit;
   may_rise_ = may_rise;
@@ -128,7 +135,7 @@ void Account::reserve(size_t nbytes) {
 }
 
 bool Account::reserve_block(size_t nbytes) {
-  if (nbytes != options_.product_workspace || may_rise_ || !RunningOperator::multiplies_matrices()) {
+  if (nbytes != options_.product_workspace || may_rise_ || !RunningOperator::may_multiply_matrices()) {
     reserve(nbytes);
     return true;
   }

@@ -54,7 +54,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
 
   int64_t limit() const { return limit_; }
   // The account evicts to keep a little below its limit, which leaves room for inputs and the allocator's rounding.
-  int64_t target() const { return options_.owns_results ? limit_ - limit_ / kHeadroom : limit_; }
+  int64_t target() const;
   // With `may_rise`, the limit rises to whatever the work needs, and there is no shortfall.
   void set_limit(int64_t limit, bool may_rise);
   int64_t used() const { return cell_bytes_ + block_bytes_ + claimed_bytes_ + mover_.leaving_bytes(); }
@@ -116,8 +116,6 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
 
  private:
   friend class Claim;
-
-  static constexpr int64_t kHeadroom = 32;
 
   void allocated(const void* block, size_t nbytes) override;
   void freed(const void* block, size_t nbytes) override;

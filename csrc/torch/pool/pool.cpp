@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "torch/locks.h"
+#include "torch/meter/meter.h"
 #include "torch/ops/facts.h"
 #include "torch/pool/account.h"
 #include "torch/pool/addresses.h"
@@ -96,7 +97,8 @@ void Pool::run(const lazy::Call& call, c10::function_ref<void()> body) {
   std::optional<Scope> scope;
   if (auto owner = owner_of_results(call)) {
     if (recipe_bytes > 0) owner->reserve(recipe_bytes);
-    scope.emplace(std::move(owner));
+    // A scope that is open already may be suspended, for work that is outside the budget.
+    if (owner != Scope::current() && meter::Meter::leaving_out_depth() == 0) scope.emplace(std::move(owner));
   }
   lock.reset();
   body();

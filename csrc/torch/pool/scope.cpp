@@ -33,7 +33,9 @@ void adopt_results(Account& account, const ops::Intercepted& call) {
 }  // namespace
 
 Scope::Scope(std::shared_ptr<Account> account)
-    : account_(std::move(account)), outer_(std::exchange(innermost_scope, this)) {}
+    : account_(std::move(account)),
+      outer_(std::exchange(innermost_scope, this)),
+      leaving_out_depth_(meter::Meter::leaving_out_depth()) {}
 
 Scope::~Scope() { innermost_scope = outer_; }
 
@@ -41,13 +43,15 @@ std::shared_ptr<Account> Scope::current() { return innermost_scope ? innermost_s
 
 bool Scope::is_charging(const Account& account) {
   return innermost_scope && innermost_scope->account_.get() == &account && innermost_scope->counts_latest_block_ &&
-         !meter::Meter::is_leaving_out();
+         !innermost_scope->is_suspended();
 }
+
+bool Scope::is_suspended() const { return meter::Meter::leaving_out_depth() > leaving_out_depth_; }
 
 void Scope::make_room(c10::Device device, size_t nbytes) {
   counts_latest_block_ = true;
   // The recipes' lock comes after the pool's, so the room for a recipe's bytes is reserved ahead.
-  if (device != account_->device() || meter::Meter::is_leaving_out() || lazy::RecipeLock::held_by_this_thread()) return;
+  if (device != account_->device() || is_suspended() || lazy::RecipeLock::held_by_this_thread()) return;
   Lock lock;
   counts_latest_block_ = account_->reserve_block(nbytes);
 }
@@ -79,10 +83,10 @@ RunningOperator::~RunningOperator() { running = outer_; }
 
 std::string RunningOperator::name() { return running ? running->op_.operator_name().name : ""; }
 
-bool RunningOperator::multiplies_matrices() {
+bool RunningOperator::may_multiply_matrices() {
   for (const auto* each = running; each; each = each->outer_)
     if (ops::facts_of(each->op_).multiplies_matrices) return true;
-  return false;
+  return !running;
 }
 
 bool RunningOperator::has_lease_for(const c10::OperatorHandle& op) {

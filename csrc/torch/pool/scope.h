@@ -24,10 +24,12 @@ class Scope final : meter::Payer, ops::KernelWrapper {
 
  private:
   void make_room(c10::Device device, size_t nbytes) override;
+  bool is_suspended() const;
   void wrap(const ops::Intercepted& call) override;
 
   const std::shared_ptr<Account> account_;
   Scope* const outer_;
+  const int leaving_out_depth_;  // What is left out of the meters within the scope is not charged either.
   bool counts_latest_block_ = true;
 };
 
@@ -39,7 +41,8 @@ class RunningOperator {
   ~RunningOperator();
 
   static std::string name();
-  static bool multiplies_matrices();
+  // Also if no operator is known to run, as when planning calls autograd's nodes on plain tensors.
+  static bool may_multiply_matrices();
   // Whether all cells among the operands of `op` are leased.
   static bool has_lease_for(const c10::OperatorHandle& op);
   // Whether Python code may be handling the operands.

@@ -10,7 +10,7 @@ namespace memkit::tape {
 namespace {
 
 c10::Storage zeroed(size_t nbytes, c10::Device device) {
-  return lazy::storage_of(at::zeros({int64_t(nbytes)}, at::TensorOptions(c10::kByte).device(device)));
+  return at::zeros({int64_t(nbytes)}, at::TensorOptions(c10::kByte).device(device)).storage();
 }
 
 std::vector<int> final_values(const Tape& tape, bool (*is_wanted)(const Value&, const Buffer&)) {

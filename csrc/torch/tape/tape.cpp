@@ -11,6 +11,7 @@
 #include "torch/current_stream.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/tensor.h"
+#include "torch/modes.h"
 #include "torch/pool/lock.h"
 #include "torch/pool/pool.h"
 #include "torch/pool/scope.h"
@@ -19,6 +20,7 @@ namespace memkit::tape {
 
 c10::Storage copy_of(const c10::Storage& storage) {
   ops::InterceptGuard unrecorded(nullptr);
+  ModesGuard eager({});
   if (!storage.device().is_cpu() || lazy::is_offloaded(lazy::bytes_of(storage)) || !lazy::misalignment_of(storage))
     return lazy::storage_of(lazy::bytes_of(storage).clone());
   auto copy = lazy::allocate(storage.nbytes(), c10::kCPU, nullptr, lazy::misalignment_of(storage));
