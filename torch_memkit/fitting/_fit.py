@@ -76,6 +76,9 @@ def fit(
     plan = FitPlan(entries, driver)
     try:
         driver.take_limits()
+        for earlier in earlier_offloadings:
+            if target in earlier.accounts:
+                offloading.account.inherit_from(earlier.accounts[target])
         to_the_end(end_earlier_budgets)
         state.start()
         entries.install()

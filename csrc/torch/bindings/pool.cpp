@@ -99,6 +99,7 @@ void bind_account(py::module_& module) {
       .def("target", &Account::target)
       .def("set_limit", locked(&Account::set_limit), "limit"_a, py::kw_only(), "may_rise"_a, WithoutGil())
       .def("take_state", locked(&Account::take_state), WithoutGil())
+      .def("inherit_from", locked(&Account::inherit_from), WithoutGil())
       .def("close", locked(&Account::close), WithoutGil())
       .def("moved_bytes", [](Account& account) { return account.mover().moved_bytes(); })
       .def("has_as_state",

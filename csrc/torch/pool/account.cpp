@@ -62,9 +62,9 @@ void Account::stop_counting_blocks() {
 
 void Account::allocated(const void* block, size_t nbytes) {
   const bool is_charged = Scope::is_charging(*this);
-  if (!is_charged && !audit_) return;
+  if (!is_charged && !(audit_ && allocating_thread_ == std::this_thread::get_id())) return;
   const auto lock = lock_for_report(device_);
-  if (audit_) audit_->allocated(block, nbytes, is_charged);
+  if (audit_) audit_->allocated(block, nbytes);
   if (!is_charged) return;
   blocks_[block] = nbytes;
   block_bytes_ += nbytes;

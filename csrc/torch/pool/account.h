@@ -99,6 +99,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   // Makes state of the tensors, and returns them over their cells. A cell of another account changes accounts, and a
   // lazy storage on this device becomes a cell in place. For any other, the caller must rebind all that see its memory.
   std::vector<at::Tensor> take_state(const std::vector<at::Tensor>& tensors, const std::vector<int64_t>& keys);
+  // Takes all cells of an account on the same device, as they are.
+  void inherit_from(Account& earlier);
   // Gives the cell's storage its bytes for good, outside any budget.
   void let_go(const CellPtr& cell);
   // Gives the cell's storage, which is on the CPU, its home as a recipe.
@@ -135,11 +137,13 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   Adviser adviser_;
   std::optional<meter::ArenaUse> arena_;
   std::optional<Audit> audit_;
+  std::atomic<std::thread::id> allocating_thread_;  // For the audit: the thread that is allocating a cell's memory.
   int64_t limit_;
   bool may_rise_ = false, is_closed_ = false, counts_blocks_ = false;
   Shortfall shortfall_;
-  int64_t all_cell_bytes_ = 0;  // Wherever they are.
-  int64_t cell_bytes_ = 0;      // Resident or exposed.
+  ska::flat_hash_set<CellPtr> cells_;  // Until their storages die.
+  int64_t all_cell_bytes_ = 0;         // Of those, wherever they are.
+  int64_t cell_bytes_ = 0;             // Resident or exposed.
   int64_t exposed_bytes_ = 0, claimed_bytes_ = 0;
   std::atomic<int64_t> block_bytes_ = 0;
   ska::flat_hash_map<const void*, size_t> blocks_;  // Under `locks::watchers`.

@@ -6,10 +6,6 @@ namespace memkit::pool {
 
 bool Audit::is_on() { return c10::utils::check_env("TORCH_MEMKIT_AUDIT").value_or(false); }
 
-void Audit::allocated(const void* block, size_t nbytes, bool is_charged) {
-  if (is_charged || AllocatingCell::active) blocks_[block] = nbytes;
-}
-
 void Audit::check(int64_t block_bytes, const std::vector<c10::Storage>& memory) const {
   int64_t reported = 0, counted = block_bytes;
   for (const auto& [block, nbytes] : blocks_) reported += nbytes;

@@ -9,18 +9,14 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/thread_flag.h"
-
 namespace memkit::pool {
 
 class Audit {
  public:
-  // While it is set, what this thread allocates is memory for a cell.
-  using AllocatingCell = ThreadFlag<struct AllocatingCellName>;
-
   static bool is_on();
 
-  void allocated(const void* block, size_t nbytes, bool is_charged);
+  // For a block that a kernel has allocated under the account's scope, or the account itself for a cell.
+  void allocated(const void* block, size_t nbytes) { blocks_[block] = nbytes; }
   // Also for a block that lives on outside the account's resident cells, as when a storage has been given it.
   void freed(const void* block) { blocks_.erase(block); }
   // Raises unless each block that was allocated for the account, and still lives, is in `block_bytes` or in `memory`.

@@ -30,6 +30,7 @@ CellPtr Account::add_cell(const c10::Storage& storage, tiers::Buffer buffer) {
   cell->size = storage.nbytes();
   cell->buffer = std::move(buffer);
   static_cast<lazy::LazyStorage*>(storage.unsafeGetStorageImpl())->set_contents(cell);
+  cells_.insert(cell);
   all_cell_bytes_ += cell->size;
   return cell;
 }
@@ -87,9 +88,16 @@ void Account::take_from_other_account(const CellPtr& cell) {
   }
   other->remove(cell);
   cell->account = shared_from_this();
+  cells_.insert(cell);
   all_cell_bytes_ += cell->size;
   set_place(cell, place);
   if (cell->has_address_out()) lingering.push_back(cell);
+}
+
+void Account::inherit_from(Account& earlier) {
+  for (const auto& cell : std::vector(earlier.cells_.begin(), earlier.cells_.end())) catch_up(*cell);
+  for (const auto& cell : std::vector(earlier.cells_.begin(), earlier.cells_.end())) take_from_other_account(cell);
+  make_room(0);
 }
 
 std::vector<at::Tensor> Account::take_state(const std::vector<at::Tensor>& tensors, const std::vector<int64_t>& keys) {
@@ -143,7 +151,7 @@ std::vector<at::Tensor> Account::take_state(const std::vector<at::Tensor>& tenso
 
 void Account::remove(const CellPtr& cell) {
   set_place(cell, Place::kAbsent);
-  if (!cell->is_dead) all_cell_bytes_ -= cell->size;
+  if (cells_.erase(cell)) all_cell_bytes_ -= cell->size;
   cell->key = -1;
   std::erase(lingering, cell);
 }
@@ -177,6 +185,7 @@ void Account::let_go_lazily(const CellPtr& cell) {
 
 void Account::notice_death(const CellPtr& cell) {
   stop_metering(*cell, device_);
+  cells_.erase(cell);
   all_cell_bytes_ -= cell->size;
   cell->is_dead = true;
   if (const auto source = cell->source) return source->notice_death();

@@ -64,7 +64,11 @@ void Account::place(const CellPtr& cell, bool urgent, bool overwrites) {
     cell->is_mapped = true;
     return set_place(cell, Place::kResident);
   }
-  if (Audit::AllocatingCell for_a_cell(true); true) allocate(buffer, cell->size);
+  {
+    allocating_thread_ = std::this_thread::get_id();
+    auto reset = c10::make_scope_exit([&] { allocating_thread_ = std::thread::id(); });
+    allocate(buffer, cell->size);
+  }
   set_place(cell, Place::kResident);
   if (!reads) return;
   auto forget_a_failed_fetch = c10::make_scope_exit([&] { release_memory(cell); });
