@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:fit")
 
 
 def with_workspace(budget):
-    return budget + workspace() * 16 // 15  # The state always has a sixteenth.
+    return budget + workspace() * 32 // 31  # The pool keeps a little below its limit.
 
 
 def fitted(budget=None):

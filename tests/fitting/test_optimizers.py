@@ -6,7 +6,7 @@ import torch
 from torch import nn, optim
 
 from tests.checkpoint.support import Lambda
-from tests.fitting.support import ADAMW, BUDGET, WIDTH, clipped_step, compare, loss_of, network
+from tests.fitting.support import ADAMW, WIDTH, clipped_step, compare, loss_of
 from tests.support import MiB, run_python
 
 pytestmark = pytest.mark.filterwarnings("error:fit")

@@ -1,5 +1,6 @@
 """The long run: python -m tests.pool FIRST_SEED COUNT"""
 
+import gc
 import sys
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from tests.pool.programs import check
 
 torch.set_num_threads(1)
+check(0)
+gc.freeze()  # Or each collection would go through all that has been imported.
 first, count = map(int, sys.argv[1:])
 faults = 0
 for seed in range(first, first + count):

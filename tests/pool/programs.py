@@ -1,6 +1,7 @@
 """Seeded random programs under `fit`, with tight budgets. Plain torch is the oracle, and the allocator the judge."""
 
 import contextlib
+import functools
 import hashlib
 import random
 import warnings
@@ -59,7 +60,14 @@ def run(seed, device, with_fit):
     return seen, sum(budgets.values())
 
 
+@functools.cache
+def warm_up(device):
+    """The first use of each tool checks its assumptions about torch, with memory of its own."""
+    memkit.fit(memkit.lazy_alloc()(torch.nn.Linear)(WIDTH, WIDTH), device=device).remove()
+
+
 def check(seed, device="cpu", workspace=0):
+    warm_up(device)
     expected, _ = run(seed, device, with_fit=False)
     with warnings.catch_warnings(), memkit.track() as record:
         warnings.filterwarnings("ignore", "fit cannot move")  # The arrays.

@@ -40,7 +40,13 @@ class Readings:
 
 class Pass:
     def __init__(
-        self, device: torch.device, budget: int, plans: Sequence[ForwardPlan], is_example: bool, heads: records.Heads, account: Account | None
+        self,
+        device: torch.device,
+        budget: int,
+        plans: Sequence[ForwardPlan],
+        is_example: bool,
+        heads: records.Heads,
+        account: Account | None,
     ) -> None: ...
     @staticmethod
     def is_recording() -> bool: ...

@@ -5,6 +5,7 @@ at the moment. A plan only makes the step faster, by recomputing where the pool 
 choice here is how much a plan may use: all of the budget, or only what is left when all state stays resident.
 """
 
+import gc
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -97,9 +98,13 @@ class FitDriver(Driver):
     def _count(self, is_training: bool) -> None:
         self.state.update()
         self.sizes = self.state.sizes(is_training)
+        if self._has_much_stuck() and "stuck" not in self._told:
+            gc.collect()  # An address may be held by garbage alone, as after `pickle.dumps`.
+            self.state.update()
+            self.sizes = self.state.sizes(is_training)
         self.state.offloading.count_immovable(self.sizes.outside_pool)
-        stuck = self.sizes.stuck
-        if self.total is not None and sum(stuck.values()) > self.total // _WORTH_NAMING:
+        if self._has_much_stuck():
+            stuck = self.sizes.stuck
             names = ", ".join(sorted(stuck, key=stuck.__getitem__, reverse=True)[:3])
             self.tell(
                 f"fit cannot move {format_size(sum(stuck.values()))}, which stays resident and counts against the "
@@ -107,6 +112,9 @@ class FitDriver(Driver):
                 "code has their addresses, as arrays, older aliases, DDP, torch.compile and custom kernels do.",
                 "stuck",
             )
+
+    def _has_much_stuck(self) -> bool:
+        return self.total is not None and sum(self.sizes.stuck.values()) > self.total // _WORTH_NAMING
 
     def _check_budget(self, foreseen: Shortfall | None = None) -> None:
         """Raises at the model's first call if some work could not keep to the budget. Later, the job goes on."""

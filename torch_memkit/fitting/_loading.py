@@ -74,7 +74,12 @@ def _make_tensor(
         return original(typed, offset, shape, strides)
     if id(storage) not in moved:
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        if _C.is_lazy(whole) or _C.has_foreign_memory(whole) or _C.count_owners(whole) > 1 or whole.nbytes % typed.dtype.itemsize:
+        if (
+            _C.is_lazy(whole)
+            or _C.has_foreign_memory(whole)
+            or _C.count_owners(whole) > 1
+            or whole.nbytes % typed.dtype.itemsize
+        ):
             return original(typed, offset, shape, strides)
         assert account is not None
         moved[id(storage)] = weakref.ref(storage), account.adopt(whole)

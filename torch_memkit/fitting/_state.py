@@ -155,7 +155,9 @@ class State:
         """Those that are on the device, can move, and are not state yet. A name stands for one thing in each step."""
         offloading = self.offloading
         names = {id(tensor): name for name, tensor in tensors.items()}
-        new = [tensor for tensor in tensors.values() if tensor.device == offloading.device and not offloading.has(tensor)]
+        new = [
+            tensor for tensor in tensors.values() if tensor.device == offloading.device and not offloading.has(tensor)
+        ]
         if new:
             with plain_modes():
                 new = offloading.movable(new)
