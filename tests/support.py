@@ -56,9 +56,10 @@ def assert_same_module(actual, expected):
 
 # Torch hands Python's context to the thread that runs a GPU's backward pass. If a script ends right after that pass,
 # the thread drops the context while Python shuts down, and the process aborts, with or without this package.
-_PRELUDE = """import torch, torch_memkit as memkit
-torch._C._stash_obj_in_tls = torch._C._remove_obj_from_tls = lambda *_: None
-"""
+_PRELUDE = (
+    "import torch, torch_memkit as memkit; "
+    "torch._C._stash_obj_in_tls = torch._C._remove_obj_from_tls = lambda *_: None\n"
+)
 
 
 def run_python(code, **environment):

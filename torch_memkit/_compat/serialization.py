@@ -32,9 +32,14 @@ def around_tensor_of_storage(around: Around) -> Context:
     return _wrapped(torch._utils, "_rebuild_tensor", around)
 
 
-def around_storage_of_tensor(around: Around) -> Context:
-    """Getting the storage object that stands for a tensor in a pickle or a copy."""
-    return _wrapped(torch.Tensor, "_typed_storage", around)
+def around_reducing(around: Around) -> Context:
+    """Describing a tensor by its storage object, for a pickle."""
+    return _wrapped(torch.Tensor, "_reduce_ex_internal", around)
+
+
+def around_storage_write(around: Around) -> Context:
+    """Writing a storage's bytes, for a pickle or a file in the legacy format."""
+    return _wrapped(torch.UntypedStorage, "_write_file", around)
 
 
 def around_storage_copy(around: Around) -> Context:

@@ -27,7 +27,8 @@ class SavingPatches:
         patches = contextlib.ExitStack()
         weakref.finalize(self, patches.close).atexit = False
         patches.enter_context(serialization.around_save(_save))
-        patches.enter_context(serialization.around_storage_of_tensor(_storage_of))
+        patches.enter_context(serialization.around_reducing(_reduce))
+        patches.enter_context(serialization.around_storage_write(_write_storage))
         patches.enter_context(serialization.around_storage_copy(_copy_storage))
         patches.enter_context(serialization.around_deep_copies(_deep_copy))
         patches.enter_context(serialization.around_safetensors_addresses(_take_addresses))
@@ -58,13 +59,20 @@ def _save(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return save(*args, **kwargs)
 
 
-def _storage_of(original: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
+def _reduce(original: Callable[..., Any], tensor: torch.Tensor, protocol: int) -> Any:
     """Through an alias, so that the lease lasts as long as the storage object and not as long as the tensor."""
-    return original(tensor.data if _C.is_offloaded(tensor) else tensor)
+    if type(tensor) is torch.Tensor and _C.is_offloaded(tensor) and not tensor.requires_grad:
+        tensor = tensor.detach()
+    return original(tensor, protocol)
+
+
+def _write_storage(original: Callable[..., Any], storage: torch.UntypedStorage, *args: Any) -> Any:
+    """From a copy on the host, since a GPU's storage has only a stand-in for its address during a save."""
+    return original(storage if _C.bytes_in_pool(storage) is None else storage.cpu(), *args)
 
 
 def _copy_storage(original: Callable[..., Any], target: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
-    """With an operator, since a GPU's storage has only a stand-in for its address during a save."""
+    """With an operator, for the same reason."""
     whole = _C.bytes_in_pool(source) if isinstance(source, torch.UntypedStorage) else None
     if whole is None or whole.is_cpu or whole.nbytes != target.nbytes():
         return original(target, source, *args, **kwargs)
