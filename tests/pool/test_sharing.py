@@ -73,6 +73,15 @@ def test_arrays_outlive_the_weights_that_they_were_made_from(change):
     compare(program, outside=sum(weight.nbytes for weight in network().parameters()))  # Arrays cannot move.
 
 
+def test_an_alias_of_another_kind_of_tensor_keeps_its_bytes():
+    def program(model):
+        nested = torch.nested.as_nested_tensor(model(rows()).detach().view(4, 8, WIDTH))
+        model(rows(128)).sum().backward()
+        return (nested * 2).unbind()
+
+    compare(program, outside=rows(128).nbytes)
+
+
 def test_aliases_from_before_the_fit_are_not_cut():
     def program(prepare):
         model, array = network(), numpy.full((WIDTH, WIDTH), 0.01, numpy.float32)

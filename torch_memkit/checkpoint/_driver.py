@@ -110,7 +110,7 @@ class Driver:
             found = [w.compiled_plan(conditions, self._budget_for(w, conditions)) for w, conditions in expected]
             plans = [plan[1] for plan in found if plan]
             budget = self._budget_to_begin(known, any(other == described for other, _ in self._workloads.values()))
-            self._make_room(device, budget, budget)
+            self._prepare_allocator(device, budget, budget)
             heads = self._heads_of(model, parameters, missing)
         recorded = _C.Pass(device, budget, plans, is_example, heads, self._account_on(device))
         with contextlib.closing(recorded):
@@ -168,7 +168,7 @@ class Driver:
         """The most bytes that one pass may use, or None if the budget is "min"."""
         return None if self._is_least else self.budget
 
-    def _make_room(self, device: torch.device, left: int, budget: int) -> None:
+    def _prepare_allocator(self, device: torch.device, left: int, budget: int) -> None:
         """For a pass that may take so much more than it has."""
         start_engine(device)
         if _C.is_dry_thread():
@@ -251,7 +251,7 @@ class Driver:
         self.latest = PassState(
             workload, conditions, planned, compiled, readings, recorded.greedy_peak(), budget=budget
         )
-        self._make_room(workload.device, max(budget - recorded.current(), 1), budget)
+        self._prepare_allocator(workload.device, max(budget - recorded.current(), 1), budget)
         return self.latest
 
     def _before_backward(
@@ -269,7 +269,7 @@ class Driver:
             if not held <= conditions.held:
                 conditions = conditions._replace(held=held)
                 compiled, state.budget = self._plan(workload, conditions)
-                self._make_room(workload.device, max(state.budget - recorded.current(), 1), state.budget)
+                self._prepare_allocator(workload.device, max(state.budget - recorded.current(), 1), state.budget)
             compiled = _from_here(recorded, workload, conditions, compiled, state.budget)
             if keeps_graph and not compiled.extra_flops:
                 retained = held | {workload.graph.buffer_of[value] for value in compiled.plan.kept}

@@ -66,7 +66,7 @@ class FitDriver(Driver):
 
     def begin(self) -> None:
         self._count(is_training=False)
-        self._make_room(self.state.offloading.device, 0, 0)
+        self._prepare_allocator(self.state.offloading.device, 0, 0)
 
     def run(self, model: torch.nn.Module, call: Callable[[], Any], inputs: Any, is_example: bool = False) -> Any:
         with self._lock:
@@ -85,7 +85,7 @@ class FitDriver(Driver):
         """Nothing is saved, so there is nothing to plan."""
         with self._lock:
             self._count(is_training=False)
-            self._make_room(self.state.offloading.device, 0, 0)
+            self._prepare_allocator(self.state.offloading.device, 0, 0)
             heads = self._heads_of(model, list(model.parameters()), frozenset())
         output, peak = _C.run_unrecorded(self.account, heads, call)
         self.peak_without_grad = max(peak, self.peak_without_grad or 0)
@@ -177,10 +177,10 @@ class FitDriver(Driver):
         state_stays = workload.cost(conditions, beside_state) <= workload.cost(conditions, most) + moving
         return beside_state if state_stays else most
 
-    def _make_room(self, device: torch.device, left: int, budget: int) -> None:
+    def _prepare_allocator(self, device: torch.device, left: int, budget: int) -> None:
         """On the CPU, the account tells the arena what to expect."""
         if device.type != "cpu":
-            super()._make_room(device, left, budget)
+            super()._prepare_allocator(device, left, budget)
 
     def _missing_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> Missing:
         """Each becomes state, and so leaves the pass, as soon as it is made."""

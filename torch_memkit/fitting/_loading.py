@@ -82,7 +82,7 @@ def _make_tensor(
         ):
             return original(typed, offset, shape, strides)
         assert account is not None
-        moved[id(storage)] = weakref.ref(storage), account.adopt(whole)
+        moved[id(storage)] = weakref.ref(storage), account.make_cell_of(whole)
     # `data` makes it no view, as a loaded tensor is none.
     return moved[id(storage)][1].view(typed.dtype).as_strided(shape, strides, offset).data
 

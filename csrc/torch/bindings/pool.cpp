@@ -9,6 +9,7 @@
 #include "torch/deferred/take_over.h"
 #include "torch/meter/meter.h"
 #include "torch/pool/addresses.h"
+#include "torch/pool/exposure.h"
 #include "torch/pool/lock.h"
 #include "torch/pool/source.h"
 
@@ -58,7 +59,7 @@ std::vector<at::Tensor> release_lazily(std::vector<at::Tensor> tensors) {
     } else if (cell && cell->place == pool::Cell::Place::kAbsent) {
       auto& copy = copies[cell];
       if (!copy) copy = c10::Storage(c10::make_intrusive<lazy::LazyStorage>(cell->buffer.home.value, nullptr));
-      tensor = lazy::adopt(Geometry::of(tensor).over(copy));
+      tensor = lazy::guarded_if_lazy(Geometry::of(tensor).over(copy));
     }
   }
   return tensors;
@@ -123,7 +124,7 @@ void bind_account(py::module_& module) {
            })
       // A tensor of all the bytes of a storage that has just been read, and that nothing else will use.
       .def(
-          "adopt",
+          "make_cell_of",
           [](Account& account, const at::Tensor& whole) {
             pool::Lock lock;
             account.reserve(lazy::storage_of(whole).nbytes());
@@ -131,7 +132,7 @@ void bind_account(py::module_& module) {
             const c10::Storage taken(c10::Storage::use_byte_size_t{}, real.nbytes(),
                                      real.set_data_ptr({nullptr, real.device()}));
             real.set_nbytes(0);
-            return lazy::bytes_of(account.adopt(taken));
+            return lazy::bytes_of(account.make_cell_of(taken));
           },
           WithoutGil());
   py::class_<pool::Claim>(module, "Claim", py::module_local()).def(py::init<AccountPtr, size_t>());
@@ -157,7 +158,7 @@ void bind_pool(py::module_& module) {
   module.def("bytes_in_pool", [](const c10::Storage& storage) {
     return pool::cell_of(storage) ? std::optional(lazy::bytes_of(storage)) : std::nullopt;
   });
-  // Gives a storage that `Account.adopt` has emptied the memory of the tensor that it made.
+  // Gives a storage that `Account.make_cell_of` has emptied the memory of the tensor that it made.
   module.def("share_memory_with", [](const c10::Storage& emptied, const at::Tensor& whole) {
     const auto memory = whole.storage();
     emptied.set_data_ptr_noswap(

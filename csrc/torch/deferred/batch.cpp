@@ -3,10 +3,13 @@
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
 
+#include <ranges>
+
 #include "torch/current_stream.h"
 #include "torch/deferred/take_over.h"
 #include "torch/meter/meter.h"
 #include "torch/pool/addresses.h"
+#include "torch/pool/exposure.h"
 #include "torch/pool/lease.h"
 #include "torch/pool/scope.h"
 
@@ -116,6 +119,9 @@ void Batch::run_whole() {
   size_t absent = 0;
   for (const auto& cell : cells) absent += pool::takes_room_when_used(*cell) ? cell->size : 0;
   account->reserve(absent + temporary_bytes(*this));
+  // While this thread reads the first, the engine's thread reads the others from the far end.
+  for (const auto& cell : cells | std::views::reverse)
+    if (access_of(*this, cell).first) account->prefetch(cell);
   for (const auto& cell : cells) {
     const auto [reads, writes] = access_of(*this, cell);
     if (reads) account->bring_in(cell, writes);
@@ -178,7 +184,7 @@ void Batch::run_in_tiles() {
     for (const auto& member : members) {
       const Range part{size_t(first * member.itemsize), size_t(end_of(first) * member.itemsize)};
       const auto& home = member.reads ? member.cell->buffer.home : tiers::Stored();
-      next.push_back(account->new_part(home, part, /*fetches=*/member.reads, /*urgent=*/device.is_cpu()));
+      next.push_back(account->new_part(home, part, /*fetches=*/member.reads, /*urgent=*/false));
     }
   };
   start(0);

@@ -147,7 +147,7 @@ bool defer(pool::Account& account, const lazy::Call& call) {
     geometry.dtype = trial.result.scalar_type();
     const auto storage = account.new_storage(model.numel() * geometry.itemsize());
     step.operands.push_back({std::nullopt, pool::cell_of(storage), {}, geometry.dtype, false, true});
-    result = lazy::adopt(geometry.over(storage));
+    result = lazy::guarded_if_lazy(geometry.over(storage));
   }
   for (const auto& operand : step.operands) {
     if (!operand.cell || operand.cell->source == batch) continue;

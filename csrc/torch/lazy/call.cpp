@@ -67,12 +67,12 @@ void Call::answer_in_place(const at::Tensor& written) const {
   answer(written);
 }
 
-void Call::adopt_results() const {
+void Call::guard_results() const {
   for (auto& result : std::span(stack).last(op.schema().returns().size())) {
-    if (result.isTensor()) result = adopt(std::move(result).toTensor());
+    if (result.isTensor()) result = guarded_if_lazy(std::move(result).toTensor());
     if (!result.isTensorList()) continue;
     auto views = result.toTensorList();
-    for (size_t i = 0; i < views.size(); ++i) views.set(i, adopt(views.extract(i)));
+    for (size_t i = 0; i < views.size(); ++i) views.set(i, guarded_if_lazy(views.extract(i)));
   }
 }
 
@@ -88,7 +88,7 @@ void Call::with_offloaded_operands(c10::function_ref<void()> body) const {
     body();
     // An operator with no view rule may still return an alias, and that needs a guard before the bytes go.
     if (first == 0) return;
-    adopt_results();
+    guard_results();
     // An operator such as `set_` gives its operand another storage.
     for (const auto& operand : operands)
       if (operand.written) update_key(operand.tensor);

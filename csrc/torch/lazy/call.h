@@ -54,7 +54,7 @@ struct Call {
   // Runs `body` while each offloaded operand has its bytes from its provider.
   void with_offloaded_operands(c10::function_ref<void()> body) const;
   // After the call: guards those of its results that are views of a lazy storage.
-  void adopt_results() const;
+  void guard_results() const;
   // Ends the call with this result, without running it.
   void answer(c10::IValue result) const;
   void answer_in_place(const at::Tensor& written) const;

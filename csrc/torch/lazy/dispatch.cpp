@@ -19,7 +19,7 @@ void run_on_metadata(const Call& call) {
     MetadataOnly untouched(true);
     call.run();
   }
-  call.adopt_results();
+  call.guard_results();
 }
 
 // Torch's own `set_` asks for the address of the bytes, though it needs only the metadata.

@@ -54,7 +54,7 @@ class LazyTensorImpl final : public c10::TensorImpl {
     if (const auto* storage = LazyStorage::of(*this); storage && storage->provider() && !ops::is_under_tracing_mode())
       unseen.emplace();
     at::Tensor copy(TensorImpl::shallow_copy_and_detach(std::move(version), allow_metadata_change));
-    return adopt(std::move(copy)).unsafeReleaseIntrusivePtr();
+    return guarded_if_lazy(std::move(copy)).unsafeReleaseIntrusivePtr();
   }
 
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other) override {
@@ -215,7 +215,7 @@ at::Tensor make_lazy_tensor(const Geometry& geometry, ValuePtr value, c10::Alloc
 }
 
 at::Tensor bytes_of(const c10::Storage& storage) {
-  return adopt(Geometry::contiguous({int64_t(storage.nbytes())}, c10::kByte).over(storage));
+  return guarded_if_lazy(Geometry::contiguous({int64_t(storage.nbytes())}, c10::kByte).over(storage));
 }
 
 ValuePtr recipe_of(const at::TensorBase& tensor) {
@@ -233,14 +233,19 @@ bool can_be_lazy(const at::TensorBase& tensor) {
   return &typeid(*impl) == &typeid(LazyTensorImpl);
 }
 
-at::Tensor adopt(at::Tensor view) {
+at::Tensor guarded_if_lazy(at::Tensor view) {
   if (can_be_lazy(view)) {
     update_key(view);
   } else if (auto* storage = LazyStorage::of(view)) {
     auto& impl = *view.unsafeGetTensorImpl();
-    if (view.use_count() == 1 && typeid(impl) == typeid(c10::TensorImpl))
+    if (compat::has_no_other_owner(view) && typeid(impl) == typeid(c10::TensorImpl))
       return at::detail::make_tensor<LazyTensorImpl>(impl);
-    storage->materialize();
+    std::shared_ptr<void> lease;
+    if (const auto& provider = storage->provider()) {
+      provider->give_address(*storage, {lease, next_tensor_serial(), /*outlives_operator=*/true});
+    } else {
+      storage->materialize();
+    }
   }
   return view;
 }

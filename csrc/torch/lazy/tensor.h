@@ -32,8 +32,9 @@ struct Contents {};
 
 // A tensor through which code outside the dispatcher is asking for a storage or its address.
 struct Asker {
-  std::shared_ptr<void>& lease;  // The tensor keeps this for as long as it has the storage.
-  uint64_t serial;               // Guarded tensors are numbered in the order of their making.
+  std::shared_ptr<void>& lease;    // The tensor keeps this for as long as it has the storage.
+  uint64_t serial;                 // Guarded tensors are numbered in the order of their making.
+  bool outlives_operator = false;  // It is an operator's result, and cannot be guarded.
 };
 uint64_t next_tensor_serial();
 
@@ -151,7 +152,7 @@ at::Tensor guarded_twin(const at::Tensor& plain, c10::Storage storage = {});
 bool can_be_lazy(const at::TensorBase& tensor);
 
 // Takes a view that torch has just made, and returns it as a guarded tensor if its storage is lazy.
-at::Tensor adopt(at::Tensor view);
+at::Tensor guarded_if_lazy(at::Tensor view);
 
 // Gives the tensor the dispatch key if its storage is lazy, and takes the key away if not.
 void update_key(const at::TensorBase& tensor);

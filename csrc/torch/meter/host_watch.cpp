@@ -179,7 +179,7 @@ Payer::Payer() : outer_(std::exchange(payer, this)) {}
 Payer::~Payer() { payer = outer_; }
 
 void Payer::tell_this_threads(c10::Device device, size_t nbytes) {
-  if (payer) payer->make_room(device, nbytes);
+  if (payer) payer->reserve(device, nbytes);
 }
 
 BeforeHostAllocation::BeforeHostAllocation() : outer_(std::exchange(before_allocation, this)) {}

@@ -67,7 +67,7 @@ class BeforeHostAllocation {
   BeforeHostAllocation* outer_;
 };
 
-// While it lives, `make_room` is called before each of this thread's allocations on the CPU, and on each accelerator
+// While it lives, `reserve` is called before each of this thread's allocations on the CPU, and on each accelerator
 // for which `hear_before_device_allocations` has been called. It may raise, and then nothing is allocated.
 class Payer {
  public:
@@ -77,7 +77,7 @@ class Payer {
  protected:
   Payer();
   ~Payer();
-  virtual void make_room(c10::Device device, size_t nbytes) = 0;
+  virtual void reserve(c10::Device device, size_t nbytes) = 0;
 
  private:
   Payer* const outer_;

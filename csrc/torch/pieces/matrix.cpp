@@ -216,7 +216,7 @@ void set_matrix(const at::Tensor& tensor, MatrixPtr matrix) { provider_of(tensor
 at::Tensor tensor_of(MatrixPtr matrix, c10::IntArrayRef sizes) {
   const auto geometry = Geometry::contiguous(sizes, matrix->dtype);
   const auto device = matrix->device;
-  return lazy::adopt(geometry.over(lazy::LazyStorage::provided_by(
+  return lazy::guarded_if_lazy(geometry.over(lazy::LazyStorage::provided_by(
       std::make_shared<InPieces>(std::move(matrix), Pretending::active), geometry.footprint().end, device, 0)));
 }
 

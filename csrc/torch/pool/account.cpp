@@ -94,11 +94,11 @@ int64_t Account::target() const {
 void Account::set_limit(int64_t limit, bool may_rise) {
   limit_ = limit;
   may_rise_ = may_rise;
-  make_room(0);
+  evict_for(0);
 }
 
 // Returns false if there is no room even with all evicted that can be.
-bool Account::make_room(size_t nbytes) {
+bool Account::evict_for(size_t nbytes) {
   // Memory that is leaving can be had without evicting anything, by waiting for its copy.
   auto spare = [&] { return target() - (used() - mover_.leaving_bytes()) - int64_t(nbytes); };
   if (spare() < 0) {
@@ -124,7 +124,7 @@ bool Account::make_room(size_t nbytes) {
 }
 
 void Account::reserve(size_t nbytes) {
-  if (is_closed_ || make_room(nbytes)) return;
+  if (is_closed_ || evict_for(nbytes)) return;
   const int64_t need = used() + nbytes;
   if (need <= limit_) return;
   if (may_rise_) {
@@ -141,7 +141,7 @@ bool Account::reserve_block(size_t nbytes) {
   }
   int64_t leased = 0;
   for (const auto& cell : adviser_.resident_cells()) leased += cell->leases > 0 ? cell->size : 0;
-  return leased + int64_t(nbytes) <= room() && make_room(nbytes);
+  return leased + int64_t(nbytes) <= room() && evict_for(nbytes);
 }
 
 void Account::audit() const {

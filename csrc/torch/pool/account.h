@@ -93,9 +93,9 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   // A storage whose cell is absent. With no home, a source has to give it a value.
   c10::Storage new_storage(size_t nbytes, tiers::Stored home = {}, size_t misalignment = 0);
   // A storage with the bytes of `real`. On this device it takes that memory over, so nothing else may use `real` later.
-  c10::Storage adopt(const c10::Storage& real);
+  c10::Storage make_cell_of(const c10::Storage& real);
   // A tensor like `result` over a cell, if the operator has made a storage for it alone. Otherwise `result` itself.
-  at::Tensor adopt_result(at::Tensor result);
+  at::Tensor make_cell_of_result(at::Tensor result);
   // Makes state of the tensors, and returns them over their cells. A cell of another account changes accounts, and a
   // lazy storage on this device becomes a cell in place. For any other, the caller must rebind all that see its memory.
   std::vector<at::Tensor> take_state(const std::vector<at::Tensor>& tensors, const std::vector<int64_t>& keys);
@@ -123,7 +123,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void freed(const void* block, size_t nbytes) override;
   bool forget_block(const void* block);
   void stop_counting_blocks();
-  bool make_room(size_t nbytes);
+  bool evict_for(size_t nbytes);
   void place(const CellPtr& cell, bool urgent, bool overwrites);
   void allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset = 0);
   void release_memory(const CellPtr& cell);

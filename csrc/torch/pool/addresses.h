@@ -21,21 +21,6 @@ void lease_address(const CellPtr& cell, lazy::Asker asker);
 void try_to_take_address_back(const CellPtr& cell);
 void end_addresses_of_finished_nodes();
 
-struct Exposure {
-  bool may_be_written;
-  bool may_be_lent = false;
-  bool must_be_on_device = false;  // Even if it is lent already.
-};
-// Gives the cell's storage memory that the storage owns.
-void expose(const CellPtr& cell, Exposure wanted);
-// For an operator on a cell that is exposed or lent.
-void use_where_it_lies(const CellPtr& cell, bool writes);
-bool takes_room_when_used(const Cell& cell);
-// Whether the storage has been given other memory, as by resizing it or sharing it with another process.
-bool has_other_memory(const Cell& cell);
-// After an operator, which has had the real address.
-void restore_stand_in(const Cell& cell);
-
 // The leases that a thread takes while this is open end with it. Those of tensors that were made meanwhile go on, since
 // such a tensor may be an array's. It takes the pool's lock itself.
 class AddressScope {

@@ -7,7 +7,7 @@
 #include "torch/current_stream.h"
 #include "torch/pinned/driver.h"
 #include "torch/pool/account.h"
-#include "torch/pool/addresses.h"
+#include "torch/pool/exposure.h"
 #include "torch/pool/lock.h"
 #include "torch/pool/source.h"
 

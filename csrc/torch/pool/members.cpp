@@ -6,7 +6,7 @@
 #include "torch/locks.h"
 #include "torch/meter/meter.h"
 #include "torch/pool/account.h"
-#include "torch/pool/addresses.h"
+#include "torch/pool/exposure.h"
 #include "torch/pool/lease.h"
 #include "torch/pool/pool.h"
 #include "torch/pool/source.h"
@@ -42,7 +42,7 @@ c10::Storage Account::new_storage(size_t nbytes, tiers::Stored home, size_t misa
   return storage;
 }
 
-c10::Storage Account::adopt(const c10::Storage& real) {
+c10::Storage Account::make_cell_of(const c10::Storage& real) {
   const size_t nbytes = real.nbytes();
   if (real.device() != device_) {
     auto home = mover_.engine().new_home(nbytes, 0, options_.folder);
@@ -61,9 +61,9 @@ c10::Storage Account::adopt(const c10::Storage& real) {
   return storage;
 }
 
-at::Tensor Account::adopt_result(at::Tensor result) {
+at::Tensor Account::make_cell_of_result(at::Tensor result) {
   if (!result.defined() || !ops::is_ordinary(result.key_set())) return result;
-  if (lazy::LazyStorage::of(result)) return lazy::adopt(std::move(result));
+  if (lazy::LazyStorage::of(result)) return lazy::guarded_if_lazy(std::move(result));
   const auto& real = lazy::storage_of(result);
   const auto& impl = *result.unsafeGetTensorImpl();
   const bool is_fresh = compat::has_no_other_owner(result) && typeid(impl) == typeid(c10::TensorImpl) && real &&
@@ -73,7 +73,7 @@ at::Tensor Account::adopt_result(at::Tensor result) {
   if (!is_fresh || is_closed_) return result;
   // Pinned, shared and mapped memory must stay what it is. The account has seen none of that being allocated.
   if (counts_blocks_ && !forget_block(block_of(real))) return result;
-  return lazy::guarded_twin(result, adopt(real));
+  return lazy::guarded_twin(result, make_cell_of(real));
 }
 
 void Account::take_from_other_account(const CellPtr& cell) {
@@ -97,7 +97,7 @@ void Account::take_from_other_account(const CellPtr& cell) {
 void Account::inherit_from(Account& earlier) {
   for (const auto& cell : std::vector(earlier.cells_.begin(), earlier.cells_.end())) catch_up(*cell);
   for (const auto& cell : std::vector(earlier.cells_.begin(), earlier.cells_.end())) take_from_other_account(cell);
-  make_room(0);
+  evict_for(0);
 }
 
 std::vector<at::Tensor> Account::take_state(const std::vector<at::Tensor>& tensors, const std::vector<int64_t>& keys) {
@@ -118,17 +118,18 @@ std::vector<at::Tensor> Account::take_state(const std::vector<at::Tensor>& tenso
     } else if (cell) {
       catch_up(*cell);
       if (cell->leases == 0) cell->account->evict(cell);
-      storage = cell->place == Place::kAbsent ? new_storage(cell->size, cell->buffer.home) : adopt(tensor.storage());
+      storage =
+          cell->place == Place::kAbsent ? new_storage(cell->size, cell->buffer.home) : make_cell_of(tensor.storage());
     } else if (!recipe || !recipe->device.is_cpu()) {
-      storage = adopt(tensor.storage());
+      storage = make_cell_of(tensor.storage());
     } else if (device_.is_cpu()) {
       storage = lazy::storage_of(tensor);
       recipes.emplace_back(storage, recipe);
     } else {
       storage = new_storage(recipe->nbytes, {recipe});
     }
-    result.push_back(lazy::adopt(Geometry::of(tensor).over(storage)));
-    if (used() > target()) make_room(0);
+    result.push_back(lazy::guarded_if_lazy(Geometry::of(tensor).over(storage)));
+    if (used() > target()) evict_for(0);
   }
   // Nothing can fail from here on, so lazy storages change in place only now.
   for (const auto& [storage, recipe] : recipes) {

@@ -6,7 +6,7 @@
 #include "torch/locks.h"
 #include "torch/meter/meter.h"
 #include "torch/pool/account.h"
-#include "torch/pool/addresses.h"
+#include "torch/pool/exposure.h"
 #include "torch/pool/source.h"
 
 namespace memkit::pool {
@@ -152,7 +152,7 @@ void Account::prefetch() {
     if (is_absent) {
       if (options_.owns_results && bytes > room() / 2 && !ahead.empty()) return false;
       const int64_t lacking = used() - mover_.leaving_bytes() + int64_t(cell->size) - target();
-      if (!adviser_.can_free(lacking, distance) || !make_room(cell->size)) return false;
+      if (!adviser_.can_free(lacking, distance) || !evict_for(cell->size)) return false;
       place(cell, /*urgent=*/false, /*overwrites=*/false);
     }
     ahead.push_back(cell);

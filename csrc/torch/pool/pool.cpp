@@ -128,7 +128,7 @@ bool Pool::takes_over(const lazy::Call& call) {
 
 void Pool::give_address(lazy::LazyStorage& storage, lazy::Asker asker) {
   const auto cell = std::static_pointer_cast<Cell>(storage.contents());
-  if (cell->leases > 0 && storage.has_bytes()) {
+  if (cell->leases > 0 && storage.has_bytes() && !asker.outlives_operator) {
     // A kernel is asking, or one of its workers. A dispatch mode's Python code is neither, and may keep the address.
     const bool is_python = RunningOperator::is_under_dispatch_mode() && PyGILState_Check();
     if (at::in_parallel_region() || (Lease::is_held_by_this_thread(*cell) && !is_python)) return;

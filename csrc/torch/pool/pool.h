@@ -7,6 +7,7 @@
 //   scope.h      which account a thread's allocations and results go to
 //   lease.h      an operator's claim on the addresses of its cells
 //   addresses.h  the claims of arrays, saves and foreign kernels
+//   exposure.h   the memory that those are given
 //   adviser.h    which cell to evict, and which to fetch
 //   source.h     work that a cell's value waits for
 //

@@ -19,13 +19,13 @@ namespace {
 thread_local Scope* innermost_scope = nullptr;
 thread_local const RunningOperator* running = nullptr;
 
-void adopt_results(Account& account, const ops::Intercepted& call) {
+void make_cells_of_results(Account& account, const ops::Intercepted& call) {
   Lock lock;
   for (auto& result : std::span(call.stack).last(call.op.schema().returns().size())) {
-    if (result.isTensor()) result = account.adopt_result(std::move(result).toTensor());
+    if (result.isTensor()) result = account.make_cell_of_result(std::move(result).toTensor());
     if (!result.isTensorList()) continue;
     auto list = result.toTensorList();
-    for (size_t item = 0; item < list.size(); ++item) list.set(item, account.adopt_result(list.extract(item)));
+    for (size_t item = 0; item < list.size(); ++item) list.set(item, account.make_cell_of_result(list.extract(item)));
   }
   account.audit();
 }
@@ -48,7 +48,7 @@ bool Scope::is_charging(const Account& account) {
 
 bool Scope::is_suspended() const { return meter::Meter::leaving_out_depth() > leaving_out_depth_; }
 
-void Scope::make_room(c10::Device device, size_t nbytes) {
+void Scope::reserve(c10::Device device, size_t nbytes) {
   counts_latest_block_ = true;
   // The recipes' lock comes after the pool's, so the room for a recipe's bytes is reserved ahead.
   if (device != account_->device() || is_suspended() || lazy::RecipeLock::held_by_this_thread()) return;
@@ -70,7 +70,7 @@ void Scope::wrap(const ops::Intercepted& call) {
     if (has_lease && !is_under_mode && !ops::Substitute::is_waiting()) plain.emplace(ops::kTensorKey);
     call.run();
   }
-  adopt_results(*account_, call);
+  make_cells_of_results(*account_, call);
 }
 
 RunningOperator::RunningOperator(const c10::OperatorHandle& op, bool has_lease, bool is_under_dispatch_mode)

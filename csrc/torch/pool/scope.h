@@ -23,7 +23,7 @@ class Scope final : meter::Payer, ops::KernelWrapper {
   static bool is_charging(const Account& account);
 
  private:
-  void make_room(c10::Device device, size_t nbytes) override;
+  void reserve(c10::Device device, size_t nbytes) override;
   bool is_suspended() const;
   void wrap(const ops::Intercepted& call) override;
 

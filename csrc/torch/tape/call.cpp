@@ -7,7 +7,7 @@
 namespace memkit::tape {
 
 at::Tensor Shape::over(c10::Storage storage) const {
-  auto tensor = lazy::adopt(geometry.over(std::move(storage)));
+  auto tensor = lazy::guarded_if_lazy(geometry.over(std::move(storage)));
   tensor._set_conj(conj);
   tensor._set_neg(neg);
   return tensor;

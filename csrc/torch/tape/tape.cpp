@@ -168,7 +168,7 @@ void Tape::run(int position, std::vector<c10::Storage> inputs, const std::functi
   auto results = run_as_before(op, inputs);
   // An operator that has read no cell has not passed the pool.
   if (pool::Lock lock; account)
-    for (auto& result : results) result = account->adopt_result(std::move(result));
+    for (auto& result : results) result = account->make_cell_of_result(std::move(result));
   auto give = [&](int index, const c10::Storage& storage) {
     if (index < 0 || values[index].fixed()) return;
     Buffer& buffer = buffers[values[index].buffer];

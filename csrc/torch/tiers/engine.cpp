@@ -171,17 +171,19 @@ Transfer Engine::fetch(const Stored& from, const c10::Storage& into, Transfers a
   const auto& value = from.value;
   if (is_cpu()) {
     auto read = [=] { return wait_for(after), from.written.wait(), read_into(value, offset, into), Transfer(); };
-    return urgent ? read() : Transfer::in_background(read);
+    return urgent ? read() : Transfer::in_background(read, /*is_host_only=*/true);
   }
   // With no step, `bytes` is the value itself and not a cache entry, so it needs no lock.
   if (!value->step && value->bytes) {
     from.written.order_before(upload_);
     return copy(value->bytes, offset, into, 0, after);
   }
-  return Transfer::in_background([=, this] {
-    from.written.wait();
-    return stage_and_upload(value, offset, into, after);
-  });
+  return Transfer::in_background(
+      [=, this] {
+        from.written.wait();
+        return stage_and_upload(value, offset, into, after);
+      },
+      /*is_host_only=*/false);
 }
 
 c10::Storage Engine::pinned_within_share(size_t nbytes) {
@@ -212,7 +214,8 @@ void Engine::store_part(Stored& home, size_t offset, const c10::Storage& bytes, 
           const auto staged = bytes.device().is_cpu() ? bytes : staging(bytes.nbytes());
           bytes.device().is_cpu() ? wait_for(after) : copy(bytes, 0, staged, 0, after).wait();
           return extent->write(staged.data(), staged.nbytes(), start), Transfer();
-        });
+        },
+        /*is_host_only=*/is_cpu());
   }
 }
 
@@ -237,7 +240,7 @@ std::pair<c10::Storage, Transfer> Engine::map(const Stored& from, Transfers afte
     read_in(static_cast<char*>(bytes.mutable_data()) - start, start + bytes.nbytes());
     return Transfer();
   };
-  return {bytes, urgent ? read() : Transfer::in_background(read)};
+  return {bytes, urgent ? read() : Transfer::in_background(read, /*is_host_only=*/true)};
 }
 
 c10::Storage Engine::map_untouched(const Stored& from) {

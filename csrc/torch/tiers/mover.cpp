@@ -16,6 +16,8 @@ void Mover::add_stream(c10::Stream stream) {
 
 // What may still touch memory that this mover has had: its streams' kernels, and its write-backs, which run in order.
 Transfers Mover::earlier_uses() const {
+  // On the CPU, memory is freed only once its copies have ended, so a read need not wait for a write.
+  if (device_.is_cpu()) return {};
   Transfers uses{last_write_back_};
   for (auto stream : streams_) uses.push_back(Transfer::end_of(stream));
   return uses;

@@ -21,7 +21,15 @@ struct Transfer::Task {
     job = nullptr;
   }
 
+  void run_unless_begun() {
+    if (has_begun.exchange(true)) return;
+    run();
+    finished.set_value();
+  }
+
   Job job;
+  const bool is_host_only;
+  std::atomic<bool> has_begun = false;
   const uint64_t process = forks::process();
   Transfer queued{};
   std::exception_ptr error{};
@@ -37,17 +45,14 @@ Transfer Transfer::end_of(c10::Stream stream) {
 }
 
 // Under `locks::residency`. The thread is never joined: a job may be running when the process exits.
-Transfer Transfer::in_background(Job job) {
+Transfer Transfer::in_background(Job job, bool is_host_only) {
   static c10::ThreadPool* thread = nullptr;
   static uint64_t owner = 0;
   if (!thread || owner != forks::process()) thread = new c10::ThreadPool(1);
   owner = forks::process();
   Transfer transfer;
-  transfer.task_.reset(new Task{std::move(job)});
-  thread->run([task = transfer.task_] {
-    task->run();
-    task->finished.set_value();
-  });
+  transfer.task_.reset(new Task{std::move(job), is_host_only});
+  thread->run([task = transfer.task_] { task->run_unless_begun(); });
   return transfer;
 }
 
@@ -57,7 +62,10 @@ void Transfer::wait_for_host() const {
     // The thread stayed with the parent. Every job can run twice.
     if (!task_->done) task_->run();
   } else if (task_->finishing.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-    without_gil([&] { task_->finishing.wait(); });
+    without_gil([&] {
+      if (task_->is_host_only) task_->run_unless_begun();
+      task_->finishing.wait();
+    });
   }
 }
 

@@ -21,7 +21,8 @@ class Transfer {
   // All that is queued on `stream` now. On the CPU, that has finished.
   static Transfer end_of(c10::Stream stream);
   // Runs the job on the one thread that does so, after those that were given before.
-  static Transfer in_background(Job job);
+  // A job that touches no device may instead be run by a thread that has to wait for it, if it has not begun by then.
+  static Transfer in_background(Job job, bool is_host_only);
 
   // These wait for the host's part, and raise its error.
 

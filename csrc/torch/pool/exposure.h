@@ -1,0 +1,32 @@
+// The memory that a cell's storage has while code outside the dispatcher holds its address: the cell's memory on the
+// device, or its home. `addresses.h` decides for how long. All of this needs a `pool::Lock`.
+#pragma once
+
+#include "torch/pool/cell.h"
+
+namespace memkit::pool {
+
+struct Exposure {
+  bool may_be_written;
+  bool may_be_lent = false;
+  bool must_be_on_device = false;  // Even if it is lent already.
+};
+
+// Gives the cell's storage memory that the storage owns.
+void expose(const CellPtr& cell, Exposure wanted);
+// Undoes that. The cell is resident or absent again.
+void take_address_back(const CellPtr& cell, lazy::LazyStorage& storage);
+
+// Must come before an operator on a cell that is exposed or lent.
+void use_where_it_lies(const CellPtr& cell, bool writes);
+bool takes_room_when_used(const Cell& cell);
+// Whether the storage has been given other memory, as by resizing it or sharing it with another process.
+bool has_other_memory(const Cell& cell);
+
+// A stand-in is a range of addresses with no memory behind it, which tells one storage from another.
+void give_stand_in(Cell& cell);
+// Must come after an operator, which has had the real address.
+void restore_stand_in(const Cell& cell);
+void take_stand_in_back(Cell& cell, lazy::LazyStorage& storage);
+
+}  // namespace memkit::pool
