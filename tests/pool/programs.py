@@ -1,9 +1,11 @@
 """Seeded random programs under `fit`, with tight budgets. Plain torch is the oracle, and the allocator the judge."""
 
+import concurrent.futures
 import contextlib
 import functools
 import hashlib
 import random
+import threading
 import warnings
 
 import torch
@@ -64,6 +66,16 @@ def run(seed, device, with_fit):
 def warm_up(device):
     """The first use of each tool checks its assumptions about torch, with memory of its own."""
     memkit.fit(memkit.lazy_alloc()(torch.nn.Linear)(WIDTH, WIDTH), device=device).remove()
+    layer, both_have_multiplied = torch.nn.Linear(WIDTH, WIDTH, device=device), threading.Barrier(2)
+
+    def multiply(_):
+        layer(torch.ones(2, WIDTH, device=device))
+        both_have_multiplied.wait(60)
+
+    # Before 2.16, torch keeps a workspace of cuBLAS for good for each thread that has multiplied beside another.
+    layer(torch.ones(2, WIDTH, device=device))
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        list(threads.map(multiply, range(2)))
 
 
 def check(seed, device="cpu", workspace=0):
