@@ -9,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ _FROM_HOST = {"indices", "input_lengths", "target_lengths", "scalars"}
 _INDEXING = {"index", "_index_put_impl_", "_unsafe_index"}
 _HIDDEN_WRITES = {"running_mean", "running_var", "dropout_state"}
 
-_workspaces = {}
+_this_thread = threading.local()
+_idle_workspaces = []
 _default_generator = threading.RLock()
 _tie_breaks = itertools.count()
 
@@ -119,12 +121,22 @@ class Kernel:
         runtime.emulator_kernel(handle, stream.device_index, self.name.encode(), ranges, len(numbers) // 3)
 
 
+class _Handle:
+    """Of cuBLAS. A thread that ends leaves its handle, with a workspace for each stream, to the next that needs one."""
+
+    def __init__(self):
+        self.workspaces = _idle_workspaces.pop() if _idle_workspaces else {}
+        weakref.finalize(self, _idle_workspaces.append, self.workspaces)
+
+
 def _take_workspace(device, stream):
     """Beside the result, for one product or for good, as the installed torch does."""
-    if (key := (threading.get_ident(), stream)) not in _workspaces:
+    if not hasattr(_this_thread, "handle"):
+        _this_thread.handle = _Handle()
+    if stream not in _this_thread.handle.workspaces:
         workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         if cublas.is_workspace_kept():
-            _workspaces[key] = workspace
+            _this_thread.handle.workspaces[stream] = workspace
 
 
 def copy_kernel():

@@ -73,7 +73,7 @@ def warm_up(device):
         both_have_multiplied.wait(60)
 
     # Before 2.16, torch keeps a workspace of cuBLAS for good for each thread that has multiplied beside another.
-    layer(torch.ones(2, WIDTH, device=device))
+    layer(torch.ones(2, WIDTH, device=device)).sum().backward()
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
         list(threads.map(multiply, range(2)))
 
