@@ -66,9 +66,9 @@ def test_what_is_loaded_shares_memory_as_it_did_when_it_was_saved():
 
 def test_torch_is_as_it_was_once_the_last_budget_has_ended():
     run_python("""
-        owners = torch, torch.Tensor, torch.UntypedStorage, torch.nn.Parameter, torch._utils
+        owners = torch.Tensor, torch.UntypedStorage, torch.nn.Parameter, torch._utils, torch.serialization
         def functions():
-            return [{k: v for k, v in vars(owner).items() if callable(v)} for owner in owners[1:]], torch.serialization._save
+            return [{k: v for k, v in vars(owner).items() if callable(v)} for owner in owners]
         before = functions()
         plans = [memkit.fit(torch.nn.Linear(2, 2)) for _ in range(2)]
         plans[0].remove()
@@ -104,8 +104,9 @@ def test_the_process_keeps_to_the_budget_while_it_saves_and_loads(library, tmp_p
         from benchmarks.measure import MiB, PeakMemory
         from tests.pool.support import fitted
 
-        libraries = {{"torch": (torch.save, torch.load), "safetensors": (safetensors.torch.save_file, safetensors.torch.load_file)}}
-        save, load = libraries[{library!r}]
+        save, load = torch.save, torch.load
+        if {library == "safetensors"}:
+            save, load = safetensors.torch.save_file, safetensors.torch.load_file
         model = fitted(16 * MiB, lambda: torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(48))))
         model(torch.ones(1024)).sum().backward()
         with PeakMemory() as peak:

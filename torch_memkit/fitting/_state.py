@@ -43,7 +43,9 @@ class State:
         self._moved_before = 0
         self._weights: dict[int, tuple[str, nn.Parameter]] = {}
         self._hooks: dict[int, Any] = {}  # By a weight's id.
-        self._optimizers = weakref.WeakSet(optimizer for state in earlier for optimizer in state._optimizers)
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet(
+            optimizer for state in earlier for optimizer in state.optimizers
+        )
         self._latest_with_gradient: nn.Parameter | None = None
         # FSDP puts gathered weights in the place of its own for the length of a pass.
         sharded = [module for module in model.modules() if hasattr(module, "unshard") and hasattr(module, "reshard")]
@@ -64,7 +66,7 @@ class State:
         self._endings.callback(compat.hear_of_loaded_state(self._take_loaded))
         self._endings.callback(own_loaded_tensors(self.offloading))
         self.update()
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             self._take_optimizer_state(optimizer)
 
     def remove(self, lazily: bool | None) -> None:
@@ -78,7 +80,7 @@ class State:
         """Lets go of the model, and leaves its tensors where they are."""
         self.offloading.step_aside()
         self._finalizer()
-        self._weights, self._shards, self._shard_ids, self._optimizers = {}, {}, set(), weakref.WeakSet()
+        self._weights, self._shards, self._shard_ids, self.optimizers = {}, {}, set(), weakref.WeakSet()
 
     def update(self) -> None:
         """Between passes, takes the tensors that the program has put in the model, or has stopped sharing."""
@@ -139,7 +141,7 @@ class State:
 
     @property
     def has_optimizer(self) -> bool:
-        return len(self._optimizers) > 0
+        return len(self.optimizers) > 0
 
     def _own_weights(self, model: nn.Module) -> dict[int, tuple[str, nn.Parameter]]:
         found: dict[int, tuple[str, nn.Parameter]] = {}
@@ -199,7 +201,7 @@ class State:
         self, only: torch.optim.Optimizer | None = None
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor, with its weight. By default, of all optimizers."""
-        for optimizer in self._optimizers if only is None else [only]:
+        for optimizer in self.optimizers if only is None else [only]:
             for weight, state in optimizer.state.items():
                 if self._is_own(weight):
                     yield from ((t, weight) for t in _nested.leaves(state) if isinstance(t, torch.Tensor))
@@ -221,14 +223,14 @@ class State:
         weights = [weight for group in optimizer.param_groups for weight in group["params"] if self._is_own(weight)]
         if not weights:
             return
-        self._optimizers.add(optimizer)
+        self.optimizers.add(optimizer)
         self.offloading.account.take_addresses_back()
         self._take_optimizer_state(optimizer)
         for weight in weights:
             self._take_gradient(weight)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if optimizer in self._optimizers:
+        if optimizer in self.optimizers:
             self._take_optimizer_state(optimizer)
             self.note_step()
             self.after_step()

@@ -1,4 +1,4 @@
-"""A module's weights in an account of the pool: handing them over, following them through `.to()`, and giving them back."""
+"""A module's weights in an account of the pool: handing them over, following `.to()`, and giving them back."""
 
 import collections
 import weakref
@@ -48,9 +48,9 @@ class Offloading:
         self.accounts: dict[torch.device, _C.Account] = {}
         self._claim: _C.Claim | None = None
         self._patches: SavingPatches | None = None
-        self._origins = {id(t): _Origin(t, t.device, _C.is_lazy(t)) for t in (*module.parameters(), *module.buffers())}
+        self.origins = {id(t): _Origin(t, t.device, _C.is_lazy(t)) for t in (*module.parameters(), *module.buffers())}
         for other in earlier:
-            self._origins |= {key: origin for key, origin in other._origins.items() if key in self._origins}
+            self.origins |= {key: origin for key, origin in other.origins.items() if key in self.origins}
         self._keys: dict[Hashable, int] = {}
         self._conversions = 0
         self.after_move: Callable[[], None] = lambda: None  # Before the new device has any weight to manage.
@@ -147,11 +147,9 @@ class Offloading:
     def remove(self, others: Iterable[tuple[torch.Tensor, torch.Tensor]] = (), *, lazily: bool | None = None) -> None:
         """`others` are more managed tensors, each with the weight that it follows. By default what was lazy is so."""
         module = self.module()
-        added = [
-            t for t in (module.parameters() if module else ()) if id(t) not in self._origins and _C.is_offloaded(t)
-        ]
-        origins = [*self._origins.values(), *(_Origin(tensor, tensor.device, False) for tensor in added)]
-        origins += [_Origin(t, self._origins.get(id(w), _Origin(w, w.device, False)).device, False) for t, w in others]
+        added = [t for t in (module.parameters() if module else ()) if id(t) not in self.origins and _C.is_offloaded(t)]
+        origins = [*self.origins.values(), *(_Origin(tensor, tensor.device, False) for tensor in added)]
+        origins += [_Origin(t, self.origins.get(id(w), _Origin(w, w.device, False)).device, False) for t, w in others]
         origins = [origin if lazily is None else origin._replace(was_lazy=lazily) for origin in origins]
         self.close()
         with plain_modes():
@@ -188,7 +186,7 @@ class Offloading:
         """Lets go of the module, and leaves its tensors where they are."""
         self.close()
         self._overrides.remove()
-        self._origins, self.accounts, self._patches = {}, {}, None
+        self.origins, self.accounts, self._patches = {}, {}, None
 
     def settle(self, changed: Sequence[torch.Tensor]) -> None:
         """After a conversion has given these weights new memory."""
@@ -210,7 +208,7 @@ class Offloading:
         for weight in changed:
             if weight.device != self.device and (weight.is_cpu or weight.is_cuda):
                 self.device, self._claim = weight.device, None
-                self._origins = {key: origin._replace(device=weight.device) for key, origin in self._origins.items()}
+                self.origins = {key: origin._replace(device=weight.device) for key, origin in self.origins.items()}
                 self.after_move()
         if self.accounts or not self._conversions:
             with plain_modes():
