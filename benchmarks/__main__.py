@@ -13,6 +13,7 @@ import torch
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 NAMES = [
+    "run",
     "lazy",
     "weights",
     "loading",

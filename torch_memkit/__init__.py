@@ -5,6 +5,8 @@ from torch_memkit._supported import importing as _importing
 with _importing(globals(), "pinned", "empty", "pin", "pin_", "unpin_"):
     from torch_memkit import pinned
     from torch_memkit.pinned._tensors import empty, pin, pin_, unpin_
+with _importing(globals(), "budget"):
+    from torch_memkit.budgeting import budget
 with _importing(globals(), "auto_checkpoint"):
     from torch_memkit.checkpoint import auto_checkpoint
 with _importing(globals(), "DataLoader", "collate", "prefetch"):
@@ -38,6 +40,7 @@ __all__ = [
     "DataLoader",
     "allocation_stream",
     "auto_checkpoint",
+    "budget",
     "collate",
     "empty",
     "fit",

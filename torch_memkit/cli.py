@@ -16,6 +16,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("build", help="compile the C++ extension for the installed torch").set_defaults(run=_build)
     commands.add_parser("doctor", help="run each tool against plain torch, here").set_defaults(run=doctor.run)
+    about = "run a Python program within a budget of memory, unchanged"
+    within = commands.add_parser("run", help=about, description=about, allow_abbrev=False)
+    within.usage = "%(prog)s [-h] [--budget SIZE] [--device D] [--spill-dir DIR] (SCRIPT | -m MODULE) [ARG...]"
+    within.set_defaults(run=_run)
+    within.add_argument("--budget", dest="size", metavar="SIZE", help="such as 6GiB (default: most of what is free)")
+    within.add_argument("--device", metavar="D", help="default: the GPU if there is one, else cpu")
+    within.add_argument("--spill-dir", metavar="DIR", help="for what leaves memory (default: the temporary folder)")
+    within.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, then its own arguments")
+    within.add_argument("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="the script, then its own arguments")
     replay = commands.add_parser("replay", help="run a PyTorch execution trace, and report its memory and time")
     replay.set_defaults(run=_replay)
     replay.add_argument("trace", metavar="TRACE", help="a .json or .json.gz file. {rank} stands for the process's rank")
@@ -46,6 +55,16 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _run(**options: Any) -> int:
+    from torch_memkit.running import _command
+
+    try:
+        _command.run(**options)
+    except (ValueError, OSError, RuntimeError) as error:
+        print(f"torch-memkit: {error}", file=sys.stderr)
+        return 2
 
 
 def _track(**options: Any) -> int:

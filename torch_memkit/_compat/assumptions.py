@@ -207,3 +207,7 @@ BY_TOOL["fit"] = (
     ],
     [*_LAZY, operators_reach_the_tape],
 )
+BY_TOOL["budget"] = (
+    [*BY_TOOL["fit"][0], names("nn.Module._call_impl", "_C._dynamo.eval_frame.get_eval_frame_callback")],
+    BY_TOOL["fit"][1],
+)

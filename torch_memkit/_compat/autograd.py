@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 __all__ = ["without_dispatch_modes"]
 
@@ -43,6 +44,11 @@ def saved_tensor_hooks_are_free() -> bool:
     hooks = torch._C._autograd
     taken = hooks._top_saved_tensors_default_hooks(True) is not None
     return hooks._saved_tensors_hooks_is_enabled() and not taken and not torch._C._are_functorch_transforms_active()  # type: ignore[attr-defined]
+
+
+def is_transforming() -> bool:
+    """Under `torch.func` or a dispatch mode, the tensors that a model holds may stand for others."""
+    return torch._C._are_functorch_transforms_active() or is_in_torch_dispatch_mode()  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:

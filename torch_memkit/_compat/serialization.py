@@ -4,6 +4,7 @@ That function gets the original first, and then the original's arguments.
 """
 
 import contextlib
+import copy
 import functools
 import importlib
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from torch_memkit._compat.patches import assigned
+from torch_memkit._native import _C
 
 Around = Callable[..., Any]
 Context = contextlib.AbstractContextManager[None]
@@ -50,6 +52,26 @@ def around_storage_copy(around: Around) -> Context:
 def around_deep_copies(around: Around) -> Iterator[None]:
     with _wrapped(torch.Tensor, "__deepcopy__", around), _wrapped(torch.nn.Parameter, "__deepcopy__", around):
         yield
+
+
+def deep_copy_by_operators(original: Callable[..., Any], tensor: torch.Tensor, memo: dict[Any, Any]) -> Any:
+    """Torch copies a bare storage, which could never move. Copies of aliases are aliases, whichever way they took."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return original(tensor, memo)
+    torchs, ours, key = memo.setdefault("torch", {}), memo.setdefault(__name__, {}), _C.storage_id(tensor)
+    whole = _C.whole_storage(tensor)
+    is_ordinary = type(tensor) is torch.Tensor and tensor.is_leaf and not tensor.is_conj() and not tensor.is_neg()
+    if key in torchs or not is_ordinary or whole.nbytes % tensor.itemsize:
+        if key in ours:
+            torchs.setdefault(key, ours[key].untyped_storage())
+        return original(tensor, memo)
+    if key not in ours:
+        ours[key] = whole.clone()
+    # `data` makes it no view, as a copy is none.
+    result = ours[key].view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
+    memo[id(tensor)] = result.requires_grad_(tensor.requires_grad)
+    result.grad, result.__dict__ = copy.deepcopy(tensor.grad, memo), copy.deepcopy(tensor.__dict__, memo)
+    return result
 
 
 def around_safetensors_addresses(around: Around) -> Context:

@@ -33,6 +33,14 @@ class RecordedOp(NamedTuple):
     pieces_held: int
 
 
+class Peaks(NamedTuple):
+    """`pool::Peaks`."""
+
+    used: int
+    exposed: int
+    blocks: int
+
+
 class Shortfall(NamedTuple):
     """`pool::Shortfall`."""
 

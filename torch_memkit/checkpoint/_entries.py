@@ -102,22 +102,30 @@ class _Entry:
             if self.is_root and torch.is_grad_enabled():
                 _warn_of_compiling(self.entries.driver.name)
             return method(*args, **kwargs)
-        # In a backward pass, it is torch's own checkpointing that calls.
-        if _local.in_call or _C.Pass.is_recording() or torch.jit.is_tracing() or autograd.in_backward():  # type: ignore[attr-defined]
+        if not may_begin_pass() or not (torch.is_grad_enabled() or self.entries.driver.serves_inference):
             return method(*args, **kwargs)
-        if not torch.is_grad_enabled() and not self.entries.driver.serves_inference:
-            return method(*args, **kwargs)
-        driver, call = self.entries.driver, functools.partial(method, *args, **kwargs)
-        _local.in_call = True
-        try:
-            if not torch.is_grad_enabled():
-                return driver.run_without_grad(module, call, (args, kwargs))
-            if autograd.saved_tensor_hooks_are_free():
-                return driver.run(module, call, (args, kwargs), _local.example_for is driver)
-            driver.tell(f"{driver.name} does nothing under other saved-tensor hooks or torch.func.")
-            return call()
-        finally:
-            _local.in_call = False
+        if torch.is_grad_enabled() and not autograd.saved_tensor_hooks_are_free():
+            self.entries.driver.tell(
+                f"{self.entries.driver.name} does nothing under other saved-tensor hooks or torch.func."
+            )
+        return run_pass(self.entries.driver, module, functools.partial(method, *args, **kwargs), (args, kwargs))
+
+
+def may_begin_pass() -> bool:
+    """In a backward pass, it is torch's own checkpointing that calls."""
+    return not (_local.in_call or _C.Pass.is_recording() or torch.jit.is_tracing() or autograd.in_backward())  # type: ignore[attr-defined]
+
+
+def run_pass(driver: Driver, module: nn.Module, call: Callable[[], Any], inputs: Any) -> Any:
+    _local.in_call = True
+    try:
+        if not torch.is_grad_enabled():
+            return driver.run_without_grad(module, call, inputs)
+        if autograd.saved_tensor_hooks_are_free():
+            return driver.run(module, call, inputs, _local.example_for is driver)
+        return call()
+    finally:
+        _local.in_call = False
 
 
 @compat.runs_while_compiling

@@ -2,26 +2,21 @@
 
 import functools
 import os
-import tempfile
-from pathlib import Path
 
 import torch
 
 from torch_memkit import _supported
 from torch_memkit._changes import to_the_end
-from torch_memkit._device import Device, share_of_free
+from torch_memkit._device import Device
 from torch_memkit._native import _C
 from torch_memkit._sizes import Size, format_size, parse_budget
-from torch_memkit._warn import warn
 from torch_memkit.checkpoint._entries import Entries, entries_in
 from torch_memkit.checkpoint._plan import CheckpointPlan
+from torch_memkit.fitting._defaults import PREFETCH, default_budget, spill_folder
 from torch_memkit.fitting._driver import FitDriver
 from torch_memkit.fitting._state import State, resident_bytes
 from torch_memkit.weights._offloading import Offloading, Options, bytes_of, target_of
 
-_PREFETCH = 8
-# Of what is free. Real memory may exceed a budget by 15%, and libraries take some of their own.
-_SHARE_OF_FREE, _LIBRARIES = 0.8, 256 << 20
 # For the smallest budget, state passes through this part of the weights' size.
 _LEAST_SHARE = 32
 
@@ -49,7 +44,7 @@ def fit(
     weights = [weight for weight in model.parameters() if not torch.nn.parameter.is_lazy(weight)]
     target = target_of(weights, device)
     given = None if budget is None else parse_budget(budget)
-    folder = _folder(spill_dir)
+    folder = spill_folder(spill_dir)
 
     earlier_fits = {each: each.driver for each in entries_in(model) if isinstance(each.driver, FitDriver)}
     earlier_offloadings = Offloading.all_in(model)
@@ -58,12 +53,12 @@ def fit(
 
     @functools.cache
     def limits_on(place: torch.device) -> tuple[int | None, Options]:
-        total = _default_budget(place, own_bytes if place == target else 0) if budget is None else given
-        return total, Options(least_state if total is None else total, _PREFETCH, owns_results=True, folder=folder)
+        total = default_budget(place, own_bytes if place == target else 0) if budget is None else given
+        return total, Options(least_state if total is None else total, PREFETCH, owns_results=True, folder=folder)
 
     def end_earlier_budgets() -> None:
         for entries, driver in earlier_fits.items():
-            driver.state.step_aside()
+            driver.step_aside()
             entries.remove()
         for offloading in earlier_offloadings:
             offloading.step_aside()
@@ -71,7 +66,7 @@ def fit(
     # The new account takes the tensors of earlier ones over as they are, so no alias of them is cut.
     offloading = Offloading(model, target, limits_on(target)[1], earlier_offloadings)
     state = State(model, offloading, [driver.state for driver in earlier_fits.values()])
-    driver = FitDriver(limits_on, state)
+    driver = FitDriver(limits_on, offloading, state)
     entries = Entries(model, driver, replaces_all=True)
     plan = FitPlan(entries, driver)
     try:
@@ -80,9 +75,8 @@ def fit(
             if target in earlier.accounts:
                 offloading.account.inherit_from(earlier.accounts[target])
         to_the_end(end_earlier_budgets)
-        state.start()
-        entries.install()
         driver.begin()
+        entries.install()
     except BaseException:
         to_the_end(lambda: _remove(entries, driver, lazily=None))
         raise
@@ -91,24 +85,9 @@ def fit(
 
 
 def _remove(entries: Entries, driver: FitDriver, lazily: bool | None) -> None:
-    driver.state.remove(lazily)
+    driver.offloading.remove(driver.state.followers(), lazily=lazily)
+    driver.step_aside()
     to_the_end(entries.remove)
-
-
-def _default_budget(device: torch.device, own_bytes: int) -> int:
-    """`own_bytes` are those that the model's weights take there already."""
-    free = share_of_free(device) + own_bytes
-    return int(_SHARE_OF_FREE * max(free - _LIBRARIES, free // 2))
-
-
-def _folder(spill_dir: str | os.PathLike[str] | None) -> bytes:
-    folder = Path(tempfile.gettempdir() if spill_dir is None else spill_dir).expanduser().absolute()
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"spill_dir must be a folder, and {folder} is not.")
-    folder.mkdir(parents=True, exist_ok=True)
-    if not _C.is_dry_thread() and not _C.is_on_disk(os.fsencode(folder)):
-        warn(f"{folder} is itself memory (tmpfs), so what fit moves there frees none. Give a spill_dir on a disk.")
-    return os.fsencode(folder)
 
 
 class FitPlan:
@@ -144,7 +123,7 @@ class FitPlan:
         peak, moved = self.predicted_peak, self.moved_bytes
         summary = "made at the first step" if peak is None else f"peak {format_size(peak)}"
         summary += "" if moved is None else f", {format_size(moved)} moved in a step"
-        lines = [f"Plan for {budget} on {state.offloading.device}: {summary}."]
+        lines = [f"Plan for {budget} on {driver.offloading.device}: {summary}."]
         for kind, tensors in state.by_kind().items():
             total, resident = bytes_of(tensors.values()), resident_bytes(list(tensors.values()))
             lines.append(f"{kind}: {format_size(resident)} resident, {format_size(total - resident)} moved out.")

@@ -1,4 +1,4 @@
-"""While a `fit` lives, the tensors that `torch.load` reads belong to its budget, so that resuming keeps to it.
+"""While a budget lives, the tensors that `torch.load` reads belong to it, so that resuming keeps to it.
 
 Torch keeps every storage that it has read until the load ends. So each one's memory is moved into the pool as soon as
 its first tensor is made, and the tensors are made over that.
@@ -16,12 +16,13 @@ from torch.utils.data import get_worker_info
 
 from torch_memkit._compat import serialization
 from torch_memkit._native import _C
-from torch_memkit.weights._offloading import Offloading
+
+AccountFinder = Callable[[torch.device], "_C.Account | None"]
 
 # Counters and generator states are not worth moving, and some of their readers want plain tensors.
 _SMALLEST_STORAGE = 16 << 10
 
-_owners: list["weakref.ref[Offloading]"] = []
+_owners: list[AccountFinder] = []
 _patches = contextlib.ExitStack()
 
 
@@ -33,12 +34,12 @@ class _Local(threading.local):
 _local = _Local()
 
 
-def own_loaded_tensors(offloading: Offloading) -> Callable[[], None]:
-    """Until the result is called. Of several models on one device, the one that was fitted last owns them."""
+def own_loaded_tensors(owner: AccountFinder) -> Callable[[], None]:
+    """Until the result is called. Of several budgets on one device, the one that began last owns them."""
     if not _owners:
         _patches.enter_context(serialization.around_load(_load))
         _patches.enter_context(serialization.around_tensor_of_storage(_make_tensor))
-    _owners.append(owner := weakref.ref(offloading))
+    _owners.append(owner)
 
     def end() -> None:
         _owners[:] = [other for other in _owners if other is not owner]
@@ -90,5 +91,4 @@ def _make_tensor(
 def _account_for(storage: torch.UntypedStorage) -> "_C.Account | None":
     if storage.nbytes() < _SMALLEST_STORAGE or storage.device.type == "meta":
         return None
-    owners = [owner for owner in (each() for each in reversed(_owners)) if owner and owner.device == storage.device]
-    return owners[0].account if owners else None
+    return next(filter(None, (owner(storage.device) for owner in reversed(_owners))), None)

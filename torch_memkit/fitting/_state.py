@@ -15,8 +15,8 @@ from torch_memkit import _compat, _nested
 from torch_memkit._changes import plain_modes
 from torch_memkit._compat import optimizers as compat
 from torch_memkit._native import _C
-from torch_memkit.fitting._loading import own_loaded_tensors
-from torch_memkit.weights._offloading import Offloading, bytes_of
+from torch_memkit.weights._holder import Holder
+from torch_memkit.weights._offloading import bytes_of
 
 WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS = "Weights", "Gradients", "Optimizer state", "Buffers"
 # A smaller buffer is not worth moving.
@@ -34,9 +34,9 @@ class Sizes(NamedTuple):
 
 
 class State:
-    def __init__(self, model: nn.Module, offloading: Offloading, earlier: Sequence["State"]) -> None:
+    def __init__(self, model: nn.Module, holder: Holder, earlier: Sequence["State"]) -> None:
         """It takes the place of the `earlier` ones, and knows the optimizers that they have found."""
-        self.offloading = offloading
+        self.holder = holder
         self.is_under_ddp = False
         self.after_step: Callable[[], None] = lambda: None
         self.moved_bytes: int | None = None
@@ -50,44 +50,43 @@ class State:
         # FSDP puts gathered weights in the place of its own for the length of a pass.
         sharded = [module for module in model.modules() if hasattr(module, "unshard") and hasattr(module, "reshard")]
         self._sharded = weakref.WeakSet(part for module in sharded for part in module.modules())
-        own = self._own_weights(model)
+        own = self._find_weights(model)
         self._shards = {name: weight for name, weight in model.named_parameters() if id(weight) not in own}
         self._shard_ids = set(map(id, self._shards.values()))
-        self._endings = contextlib.ExitStack()
-        self._finalizer = weakref.finalize(self, self._endings.close)
+        self.endings = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, self.endings.close)
+
+    def own_weights(self) -> list[nn.Parameter]:
+        """Without FSDP2's shards."""
+        model = self.holder.module()
+        assert model is not None
+        return [weight for _, weight in self._find_weights(model).values()]
 
     def start(self) -> None:
-        model = self.offloading.module()
-        assert model is not None
-        self.offloading.start(self.offloading.movable([w for _, w in self._own_weights(model).values()]))
-        self._endings.callback(_remove_all, self._hooks)
-        self._endings.callback(register_optimizer_step_pre_hook(weakly(self._before_step)).remove)
-        self._endings.callback(register_optimizer_step_post_hook(weakly(self._after_step)).remove)
-        self._endings.callback(compat.hear_of_loaded_state(self._take_loaded))
-        self._endings.callback(own_loaded_tensors(self.offloading))
+        self.endings.callback(_remove_all, self._hooks)
+        self.endings.callback(register_optimizer_step_pre_hook(weakly(self._before_step)).remove)
+        self.endings.callback(register_optimizer_step_post_hook(weakly(self._after_step)).remove)
+        self.endings.callback(compat.hear_of_loaded_state(self._take_loaded))
         self.update()
         for optimizer in self.optimizers:
             self._take_optimizer_state(optimizer)
 
-    def remove(self, lazily: bool | None) -> None:
+    def followers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each gradient and tensor of an optimizer that is in the pool, with its weight."""
         pairs = [(w.grad, w) for _, w in self._weights.values() if w.grad is not None]
-        self.offloading.remove(
-            [pair for pair in (*pairs, *self._optimizer_state()) if _C.is_offloaded(pair[0])], lazily=lazily
-        )
-        self.step_aside()
+        return [pair for pair in (*pairs, *self._optimizer_state()) if _C.is_offloaded(pair[0])]
 
     def step_aside(self) -> None:
         """Lets go of the model, and leaves its tensors where they are."""
-        self.offloading.step_aside()
         self._finalizer()
         self._weights, self._shards, self._shard_ids, self.optimizers = {}, {}, set(), weakref.WeakSet()
 
     def update(self) -> None:
         """Between passes, takes the tensors that the program has put in the model, or has stopped sharing."""
-        model = self.offloading.module()
+        model = self.holder.module()
         assert model is not None
-        self.offloading.account.take_addresses_back()
-        earlier, self._weights = self._weights, self._own_weights(model)
+        self.holder.account.take_addresses_back()
+        earlier, self._weights = self._weights, self._find_weights(model)
         for key in (earlier.keys() - self._weights.keys()) & self._hooks.keys():
             self._hooks.pop(key).remove()
         weights = [weight for _, weight in self._weights.values() if not nn.parameter.is_lazy(weight)]
@@ -100,7 +99,7 @@ class State:
 
     def by_kind(self) -> dict[str, dict[str, torch.Tensor]]:
         """Each tensor on the device, by name."""
-        model = self.offloading.module()
+        model = self.holder.module()
         weights = {**dict(self._weights.values()), **self._shards}
         names = {id(weight): name for name, weight in weights.items()}
         kinds: dict[str, Mapping[str, torch.Tensor]] = {
@@ -109,7 +108,7 @@ class State:
             OPTIMIZER: {f"the state of {names[id(w)]} ({i})": t for i, (t, w) in enumerate(self._optimizer_state())},
             BUFFERS: dict(model.named_buffers()) if model else {},
         }
-        device = self.offloading.device
+        device = self.holder.device
         return {
             kind: {name: t for name, t in tensors.items() if not nn.parameter.is_lazy(t) and t.device == device}
             for kind, tensors in kinds.items()
@@ -136,14 +135,14 @@ class State:
         return Sizes(sum(movable), outside + exposed, outside, max(movable, default=0), stuck)
 
     def note_step(self) -> None:
-        moved = sum(account.moved_bytes() for account in self.offloading.accounts.values())
+        moved = sum(account.moved_bytes() for account in self.holder.accounts.values())
         self.moved_bytes, self._moved_before = moved - self._moved_before, moved
 
     @property
     def has_optimizer(self) -> bool:
         return len(self.optimizers) > 0
 
-    def _own_weights(self, model: nn.Module) -> dict[int, tuple[str, nn.Parameter]]:
+    def _find_weights(self, model: nn.Module) -> dict[int, tuple[str, nn.Parameter]]:
         found: dict[int, tuple[str, nn.Parameter]] = {}
         earlier = dict(self._weights.values())
         for prefix, module in model.named_modules():
@@ -155,15 +154,13 @@ class State:
 
     def _take(self, tensors: Mapping[Any, torch.Tensor]) -> None:
         """Those that are on the device, can move, and are not state yet. A name stands for one thing in each step."""
-        offloading = self.offloading
+        holder = self.holder
         names = {id(tensor): name for name, tensor in tensors.items()}
-        new = [
-            tensor for tensor in tensors.values() if tensor.device == offloading.device and not offloading.has(tensor)
-        ]
+        new = [tensor for tensor in tensors.values() if tensor.device == holder.device and not holder.has(tensor)]
         if new:
             with plain_modes():
-                new = offloading.movable(new)
-                offloading.take(new, [names[id(tensor)] for tensor in new])
+                new = holder.movable(new)
+                holder.take(new, [names[id(tensor)] for tensor in new])
 
     def _on_gradient(self, weight: nn.Parameter) -> None:
         # A gradient is born in the pool, unless a foreign kernel has made it. Then the engine still shares its memory
@@ -175,10 +172,10 @@ class State:
 
     def _take_gradient(self, weight: torch.Tensor) -> None:
         gradient = weight.grad
-        if gradient is None or self.offloading.has(gradient) or not self._is_dense(gradient):
+        if gradient is None or self.holder.has(gradient) or not self._is_dense(gradient):
             return
         if _C.is_offloaded(gradient):
-            self.offloading.take([gradient], [(id(weight), "grad")])
+            self.holder.take([gradient], [(id(weight), "grad")])
         else:  # If another thread is adding to it now, that thread's hook takes it.
             del gradient
             _C.unless_accumulating(weight, functools.partial(self._take_plain_gradient, weight))
@@ -192,7 +189,7 @@ class State:
 
     def _is_dense(self, tensor: torch.Tensor) -> bool:
         is_plain = not nn.parameter.is_lazy(tensor) and _nested.is_plain(tensor)
-        return is_plain and tensor.device == self.offloading.device and tensor.numel() > 0
+        return is_plain and tensor.device == self.holder.device and tensor.numel() > 0
 
     def _is_own(self, weight: torch.Tensor) -> bool:
         return id(weight) in self._weights or id(weight) in self._shard_ids
@@ -224,7 +221,7 @@ class State:
         if not weights:
             return
         self.optimizers.add(optimizer)
-        self.offloading.account.take_addresses_back()
+        self.holder.account.take_addresses_back()
         self._take_optimizer_state(optimizer)
         for weight in weights:
             self._take_gradient(weight)

@@ -1,8 +1,6 @@
 """A module's weights in an account of the pool: handing them over, following `.to()`, and giving them back."""
 
-import collections
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +15,9 @@ from torch_memkit._native import _C
 from torch_memkit._overrides import Override, Overrides, overrides_of
 from torch_memkit.lazy import lazy_alloc, materialize
 from torch_memkit.streams._transfer import start_engine
-from torch_memkit.weights._mapped import bound_to_their_files, has_foreign_owner, load_without_touching_mappings
-from torch_memkit.weights._rebind import can_rebind, rebind
+from torch_memkit.weights._holder import Holder
+from torch_memkit.weights._mapped import load_without_touching_mappings
+from torch_memkit.weights._rebind import rebind
 from torch_memkit.weights._saving import SavingPatches, save_within_budget
 
 _CACHE_HEADROOM = 4
@@ -37,21 +36,20 @@ class _Origin(NamedTuple):
     was_lazy: bool
 
 
-class Offloading:
+class Offloading(Holder):
     """The module refers to this, so nobody else has to."""
 
     def __init__(
         self, module: nn.Module, device: torch.device, options: Options, earlier: Sequence["Offloading"] = ()
     ) -> None:
         """It takes the place of the `earlier` ones, whose tensors it will give back to where those found them."""
-        self.module, self.device, self.options = weakref.ref(module), device, options
-        self.accounts: dict[torch.device, _C.Account] = {}
+        super().__init__(module, device)
+        self.options = options
         self._claim: _C.Claim | None = None
         self._patches: SavingPatches | None = None
         self.origins = {id(t): _Origin(t, t.device, _C.is_lazy(t)) for t in (*module.parameters(), *module.buffers())}
         for other in earlier:
             self.origins |= {key: origin for key, origin in other.origins.items() if key in self.origins}
-        self._keys: dict[Hashable, int] = {}
         self._conversions = 0
         self.after_move: Callable[[], None] = lambda: None  # Before the new device has any weight to manage.
         converted = [
@@ -87,7 +85,6 @@ class Offloading:
 
     @property
     def account(self) -> "_C.Account":
-        """That of the device which the module is on now."""
         if self.device not in self.accounts:
             start_engine(self.device)
             self._patches = SavingPatches.shared()
@@ -102,47 +99,10 @@ class Offloading:
             )
         return self.accounts[self.device]
 
-    def has(self, tensor: torch.Tensor) -> bool:
-        """Whether the tensor is state in this module's account."""
-        return self.device in self.accounts and self.account.has_as_state(tensor)
-
     def count_immovable(self, nbytes: int) -> None:
         """These bytes of the module's tensors cannot be in the pool, and count against the budget all the same."""
         self._claim = None
         self._claim = _C.Claim(self.account, nbytes)
-
-    def movable(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Those whose memory nothing else can see. Offloading another would cut its alias off, and free nothing."""
-        plain = [
-            t for t in tensors if not nn.parameter.is_lazy(t) and _nested.is_plain(t) and t.numel() and not t.is_meta
-        ]
-        owners = collections.Counter(_C.storage_id(tensor) for tensor in plain if can_rebind(tensor))
-
-        def is_movable(tensor: torch.Tensor) -> bool:
-            if not can_rebind(tensor):
-                return False
-            if _C.is_offloaded(tensor):
-                return not self.has(tensor)
-            if tensor.device != self.device or (tensor.is_cpu and _C.is_lazy(tensor)):
-                return True  # As `.to` makes a copy, and a lazy storage is taken over with its aliases.
-            is_shared = tensor.is_cpu and (tensor.is_shared() or has_foreign_owner(tensor))
-            return not is_shared and _C.count_owners(tensor) == owners[_C.storage_id(tensor)]
-
-        return list(filter(is_movable, plain))
-
-    def take(self, tensors: Sequence[torch.Tensor], names: Sequence[Hashable]) -> None:
-        """A name stands for the same thing in each step."""
-        if not tensors:
-            return
-        keys = [self._keys.setdefault(name, len(self._keys)) for name in names]
-        managed = self.account.take_state(bound_to_their_files(tensors), keys)
-
-        def rebind_all() -> None:
-            for tensor, data in zip(tensors, managed, strict=True):
-                if _C.storage_id(tensor) != _C.storage_id(data):
-                    rebind(tensor, data)
-
-        to_the_end(rebind_all)
 
     def remove(self, others: Iterable[tuple[torch.Tensor, torch.Tensor]] = (), *, lazily: bool | None = None) -> None:
         """`others` are more managed tensors, each with the weight that it follows. By default what was lazy is so."""

@@ -11,10 +11,15 @@ def can_rebind(tensor: torch.Tensor) -> bool:
     return _C.can_be_lazy(tensor) or _compat.can_swap_impl(tensor)
 
 
-def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """`tensor.data = data`, without touching `data`. The gradient follows, as in `Module.to`."""
+def make_guardable(tensor: torch.Tensor) -> None:
+    """Lets a tensor that was born real take a lazy storage later, if nothing else refers to it."""
     if not _C.can_be_lazy(tensor) and _compat.can_swap_impl(tensor):
         _C.swap_with_guarded_twin(tensor, _compat.impl_swapper())
+
+
+def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """`tensor.data = data`, without touching `data`. The gradient follows, as in `Module.to`."""
+    make_guardable(tensor)
     tensor.data = data
     if tensor.is_leaf and tensor.grad is not None:
         tensor.grad.data = tensor.grad.to(data.device, data.dtype)

@@ -81,9 +81,11 @@ def _copy_storage(original: Callable[..., Any], target: Any, source: Any, *args:
 
 
 def _deep_copy(original: Callable[..., Any], tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
-    """A copy is a plain tensor, outside the budget."""
+    """A copy is outside a model's budget, and inside that of the process."""
     if not _C.is_offloaded(tensor):
         return original(tensor, memo)
+    if _C.is_in_budget_of_process(tensor):
+        return serialization.deep_copy_by_operators(original, tensor, memo)
     with _saving():
         return _C.with_plain_results(functools.partial(original, tensor, memo))
 

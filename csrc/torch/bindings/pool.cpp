@@ -1,6 +1,7 @@
 #include "torch/pool/pool.h"
 
 #include <c10/util/ScopeExit.h>
+#include <pybind11/functional.h>
 
 #include <unordered_set>
 
@@ -11,6 +12,7 @@
 #include "torch/pool/addresses.h"
 #include "torch/pool/exposure.h"
 #include "torch/pool/lock.h"
+#include "torch/pool/process.h"
 #include "torch/pool/source.h"
 
 namespace memkit {
@@ -89,13 +91,13 @@ void unless_accumulating(const at::Tensor& weight, py::function work) {
 void bind_account(py::module_& module) {
   py::class_<Account, AccountPtr>(module, "Account", py::module_local())
       .def(py::init([](c10::Device device, int64_t budget, size_t prefetch, bool may_cache, bool owns_results,
-                       size_t product_workspace, std::string folder) {
-             return std::make_shared<Account>(device, budget,
-                                              Account::Options{prefetch, may_cache, owns_results, product_workspace,
-                                                               std::move(folder), &deferred::take_over});
+                       bool covers_process, size_t product_workspace, std::string folder) {
+             return std::make_shared<Account>(device, budget, std::move(folder),
+                                              Account::Options{prefetch, may_cache, owns_results, covers_process,
+                                                               product_workspace, &deferred::take_over});
            }),
-           "device"_a, py::kw_only(), "budget"_a, "prefetch"_a, "may_cache"_a, "owns_results"_a, "product_workspace"_a,
-           "folder"_a)
+           "device"_a, py::kw_only(), "budget"_a, "prefetch"_a, "may_cache"_a, "owns_results"_a,
+           "covers_process"_a = false, "product_workspace"_a, "folder"_a)
       .def("limit", &Account::limit)
       .def("target", &Account::target)
       .def("set_limit", locked(&Account::set_limit), "limit"_a, py::kw_only(), "may_rise"_a, WithoutGil())
@@ -103,6 +105,30 @@ void bind_account(py::module_& module) {
       .def("inherit_from", locked(&Account::inherit_from), WithoutGil())
       .def("close", locked(&Account::close), WithoutGil())
       .def("moved_bytes", [](Account& account) { return account.mover().moved_bytes(); })
+      .def("bytes_written_to_disk", [](Account& account) { return account.mover().bytes_written_to_disk(); })
+      .def("has_run_short", &Account::has_run_short)
+      .def("is_dry", [](Account& account) { return account.mover().is_dry(); })
+      .def("is_short_of", [](Account& account, size_t more) { return pool::Lock(), account.is_short_of(more); })
+      .def(
+          "set_terms",
+          [](Account& account, std::string folder, bool refuses_operators) {
+            pool::Lock lock;
+            account.mover().set_folder(std::move(folder));
+            account.refuses_operators = refuses_operators;
+            account.has_warned = false;
+          },
+          py::kw_only(), "folder"_a, "refuses_operators"_a)
+      .def("take_peaks",
+           [](Account& account) {
+             const auto peaks = locked(&Account::take_peaks)(account);
+             return record("Peaks")("used"_a = peaks.used, "exposed"_a = peaks.exposed, "blocks"_a = peaks.blocks);
+           })
+      .def("has",
+           [](Account& account, const at::Tensor& tensor) {
+             pool::Lock lock;
+             const auto cell = pool::cell_of(tensor);
+             return cell && cell->account.get() == &account;
+           })
       .def("has_as_state",
            [](Account& account, const at::Tensor& tensor) {
              pool::Lock lock;
@@ -142,6 +168,12 @@ void bind_account(py::module_& module) {
 
 void bind_pool(py::module_& module) {
   bind_account(module);
+  module.def("cover_process", &pool::cover_process);
+  module.def("is_in_budget_of_process", [](const at::Tensor& tensor) {
+    pool::Lock lock;
+    const auto cell = pool::cell_of(tensor);
+    return cell && cell->account && cell->account == pool::process_account(tensor.device());
+  });
   module.def("resident_bytes", &resident_bytes, WithoutGil());
   module.def("release_lazily", &release_lazily, WithoutGil());
   module.def("guard_gradient", &guard_gradient);

@@ -49,6 +49,7 @@ void bind_weights(py::module_& module) {
   module.def("storage_id", [](const at::Tensor& tensor) {
     return reinterpret_cast<uintptr_t>(lazy::storage_of(tensor).unsafeGetStorageImpl());
   });
+  module.def("whole_storage", [](const at::Tensor& tensor) { return lazy::bytes_of(lazy::storage_of(tensor)); });
   module.def("storage_bytes", [](const at::Tensor& tensor) { return lazy::storage_of(tensor).nbytes(); });
 }
 

@@ -6,10 +6,10 @@
 #include <set>
 
 #include "core/forks.h"
-#include "torch/compat.h"
 #include "torch/dry_run/placeholders.h"
 #include "torch/lazy/tensor.h"
 #include "torch/ops/arguments.h"
+#include "torch/ops/before_kernels.h"
 #include "torch/ops/keys.h"
 
 namespace memkit::dry_run {
@@ -17,20 +17,11 @@ namespace {
 
 using c10::DispatchKey;
 
-// Every call passes it. Torch has kernels there for the operators that take a device, and lets the rest fall through.
-constexpr auto kKey = DispatchKey::BackendSelect;
-
-using FallbackTable = std::array<c10::impl::AnnotatedKernel, c10::num_runtime_entries>;
-MEMKIT_EXPOSE(fallback_table_of, FallbackTable, c10::Dispatcher, backendFallbackKernels_);
-
 // Another thread may still be in our kernel when the run ends, so nothing here is ever destroyed.
 struct Interception {
   std::atomic<bool> active = false, all_of_cuda = false;
   std::atomic<const Handler*> handler = nullptr;
   uint64_t process = 0;
-  std::unordered_map<c10::OperatorName, c10::SafeKernelFunction> factories;  // Torch's kernels. Filled once.
-  std::vector<c10::RegistrationHandleRAII> registrations;
-  std::string fallback_origin;
 }& interception = *new Interception;
 
 thread_local bool is_dry_thread = false, is_in_handler = false;
@@ -60,25 +51,19 @@ bool computes_nothing(const c10::OperatorHandle& op, c10::Device device) {
 }
 
 struct Operands {
-  std::optional<c10::Device> device;
   bool has_placeholder = false, has_cuda_placeholder = false;
 };
 
-Operands survey(const c10::OperatorHandle& op, const torch::jit::Stack& stack, bool is_factory, bool is_ours) {
+Operands survey(const ops::KernelCall& call, bool is_ours) {
   Operands found;
-  const auto arguments = ops::arguments_of(op, stack);
-  ops::for_each_tensor(arguments, [&](const at::Tensor& tensor, ops::Position) {
+  ops::for_each_tensor(ops::arguments_of(call.op, call.stack), [&](const at::Tensor& tensor, ops::Position) {
     const auto flags = add_flags(tensor, is_ours ? kSeen : 0);
     TORCH_CHECK(!(flags & kLeftOver), kLeftOverMessage);
     TORCH_CHECK(!is_ours || (flags & kBorn) || !lazy::is_offloaded(tensor),
                 "a dry run cannot model weights that were offloaded before it.");
     found.has_cuda_placeholder |= (flags & kBorn) && tensor.is_cuda();
     found.has_placeholder |= (flags & kBorn) && (tensor.is_cuda() || (flags & kMadeUp));
-    if (!found.device || found.device->is_cpu() || tensor.is_meta()) found.device = tensor.device();
   });
-  if (!is_factory) return found;
-  const auto named = std::ranges::find_if(arguments, &c10::IValue::isDevice);
-  found.device = named != arguments.end() ? named->toDevice() : found.device.value_or(c10::kCPU);
   return found;
 }
 
@@ -87,7 +72,8 @@ void call_handler(const c10::OperatorHandle& op, c10::Device device, torch::jit:
               "them, inside the dry run: it takes no memory there.");
   // All that lies above has seen this operator already, and must not see the handler's.
   c10::impl::ForceDispatchKeyGuard plain(
-      c10::DispatchKeySet(kKey), c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+      c10::DispatchKeySet(ops::kLastKey),
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
   using FunctionModes = at::impl::PythonTorchFunctionTLS;
   auto restore = c10::make_scope_exit([outer = FunctionModes::get_disabled_state()] {
     FunctionModes::set_disabled_state(outer);
@@ -98,61 +84,41 @@ void call_handler(const c10::OperatorHandle& op, c10::Device device, torch::jit:
   (*interception.handler)(op, device, stack);
 }
 
-template <bool kIsFactory>
-void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (!is_in_handler && interception.active) {
-    const bool is_ours = intercepts_this_thread();
-    const auto [device, has_placeholder, has_cuda_placeholder] = survey(op, *stack, kIsFactory, is_ours);
-    const bool is_cuda = device && device->is_cuda();
-    if ((is_cuda || (device && device->is_cpu())) &&
-        (is_ours || has_placeholder || (is_cuda && interception.all_of_cuda))) {
-      if (!computes_nothing(op, *device)) return call_handler(op, *device, *stack);
-      // CUDA may have a kernel where the CPU has a loop of other operators. It must not run, on older tensors either.
-      const bool is_composite = is_cuda && !op.hasKernelForDispatchKey(DispatchKey::CPU);
-      if ((has_cuda_placeholder || is_composite) && keys.has(DispatchKey::Dense))
-        return op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
-    }
+void stand_in_for_kernel(const ops::KernelCall& call) {
+  const auto& op = call.op;
+  // A factory with no kernel of its own calls one that has.
+  if (is_in_handler || !interception.active ||
+      (call.is_factory && !has_kernel(op, {DispatchKey::CPU, DispatchKey::CUDA})))
+    return call.run();
+  const bool is_ours = intercepts_this_thread();
+  const auto [has_placeholder, has_cuda_placeholder] = survey(call, is_ours);
+  const auto device = call.device();
+  const bool is_cuda = device && device->is_cuda();
+  if ((is_cuda || (device && device->is_cpu())) &&
+      (is_ours || has_placeholder || (is_cuda && interception.all_of_cuda))) {
+    if (!computes_nothing(op, *device)) return call_handler(op, *device, call.stack);
+    // CUDA may have a kernel where the CPU has a loop of other operators. It must not run, on older tensors either.
+    const bool is_composite = is_cuda && !op.hasKernelForDispatchKey(DispatchKey::CPU);
+    if ((has_cuda_placeholder || is_composite) && call.keys.has(DispatchKey::Dense))
+      return op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &call.stack);
   }
-  if constexpr (kIsFactory) return interception.factories.at(op.operator_name()).callBoxed(op, keys, stack);
-  op.redispatchBoxed(ops::below(kKey, keys), stack);
-}
-
-// The dispatcher refuses to replace a fallback, and registering one is the only way to have it update its tables.
-void set_fallback(c10::KernelFunction function, std::string debug) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  fallback_table_of(dispatcher)[c10::getDispatchTableIndexForDispatchKey(kKey)] = {};
-  new c10::RegistrationHandleRAII(dispatcher.registerFallback(kKey, std::move(function), std::move(debug)));
+  call.run();
 }
 
 }  // namespace
 
 void start_intercepting(Handler handler, bool all_of_cuda) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  const auto& fallback = fallback_table_of(dispatcher)[c10::getDispatchTableIndexForDispatchKey(kKey)];
-  TORCH_CHECK(fallback.kernel.isFallthrough() && ops::comes_before(ops::kTapeKey, kKey), "the dispatch key ", kKey,
-              " is not just above the kernels, or is in use.");
-  if (interception.factories.empty())
-    for (const auto& name : dispatcher.getRegistrationsForDispatchKey(kKey))
-      if (const auto op = dispatcher.findSchema(name); op && name.getNamespace() == "aten")
-        if (has_kernel(*op, {DispatchKey::CPU, DispatchKey::CUDA}) && name.name != "aten::is_pinned")
-          interception.factories.emplace(name, op->getComputedKernelForDispatchKey(kKey));
+  ops::set_gate(ops::Gatekeeper::kDryRun, &stand_in_for_kernel);
   interception.handler = new Handler(std::move(handler));
   interception.all_of_cuda = all_of_cuda;
   interception.process = forks::process();
-  interception.fallback_origin = fallback.debug;
-  compat::WithoutWarnings overriding_is_meant;
-  set_fallback(c10::KernelFunction::makeFromBoxedFunction<&kernel<false>>(), "torch-memkit");
-  for (const auto& [name, torchs] : interception.factories)
-    interception.registrations.push_back(dispatcher.registerImpl(
-        name, kKey, c10::KernelFunction::makeFromBoxedFunction<&kernel<true>>(), {}, {}, "torch-memkit"));
   is_dry_thread = interception.active = true;
 }
 
 void stop_intercepting() {
   if (!interception.active.exchange(false)) return;
   is_dry_thread = false;
-  interception.registrations.clear();
-  set_fallback(c10::KernelFunction::makeFallthrough(), interception.fallback_origin);
+  ops::set_gate(ops::Gatekeeper::kDryRun, nullptr);
 }
 
 // A DataLoader's forked worker makes real batches.

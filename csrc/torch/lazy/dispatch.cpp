@@ -37,6 +37,14 @@ bool set_in_metadata(const Call& call) {
   return true;
 }
 
+// For a tensor that is about to share the storage, and may not be able to guard it.
+void give_bytes(const at::Tensor& tensor) {
+  auto* storage = LazyStorage::of(tensor);
+  if (!storage || !storage->provider() || !storage->provider()->lends_to_any_tensor(*storage))
+    return materialize(tensor);
+  tensor.storage();
+}
+
 bool needs_values(Kind kind) {
   return kind != Kind::kReal && kind != Kind::kView && kind != Kind::kSetData && kind != Kind::kSet &&
          kind != Kind::kIsPinned;
@@ -49,14 +57,16 @@ void dispatch_lazy(const Call& call, bool inside_block) {
     case Kind::kComposite:
       return call.pass_on();
     case Kind::kView:
+      // `torch.tensor` has filled its result through the address, and says with this operator that it is done.
+      if (call.op.operator_name().name == "aten::lift_fresh") end_address_lease(call.operands[0].tensor);
       return run_on_metadata(call);
     case Kind::kSetData:
       // A tensor that takes over a lazy storage must be able to guard it.
-      if (!can_be_lazy(call.operands[0].tensor)) materialize(call.operands[1].tensor);
+      if (!can_be_lazy(call.operands[0].tensor)) give_bytes(call.operands[1].tensor);
       return run_on_metadata(call);
     case Kind::kSet:
       if (set_in_metadata(call)) return;
-      for (const auto& operand : call.operands) materialize(operand.tensor);
+      for (const auto& operand : call.operands) give_bytes(operand.tensor);
       return call.run();
     case Kind::kIsPinned:
       if (auto* storage = LazyStorage::of(call.operands[0].tensor)) return call.answer(storage->will_be_pinned());

@@ -68,6 +68,8 @@ class LazyTensorImpl final : public c10::TensorImpl {
     set_key(storage);
   }
 
+  void end_address_lease() { address_lease_.reset(); }
+
   void set_key(bool wanted) {
     // A Python subclass needs the key for its own dispatch.
     wanted |= key_set_.has(c10::DispatchKey::Python);
@@ -248,6 +250,10 @@ at::Tensor guarded_if_lazy(at::Tensor view) {
     }
   }
   return view;
+}
+
+void end_address_lease(const at::TensorBase& tensor) {
+  if (can_be_lazy(tensor)) static_cast<LazyTensorImpl*>(tensor.unsafeGetTensorImpl())->end_address_lease();
 }
 
 void update_key(const at::TensorBase& tensor) {

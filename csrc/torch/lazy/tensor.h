@@ -48,6 +48,8 @@ class Provider {
   virtual void make_real(LazyStorage& storage) = 0;
   // Gives the storage its bytes, at least for as long as the asking tensor has it.
   virtual void give_address(LazyStorage& storage, Asker) { make_real(storage); }
+  // Whether a tensor that cannot guard the storage is given its address, and not its bytes for good.
+  virtual bool lends_to_any_tensor(LazyStorage&) const { return false; }
   // Before that, it may carry out an ATen operator in a way of its own, and return true.
   virtual bool takes_over(const Call& call) = 0;
   // The storage has died. This comes on any thread, under any lock.
@@ -153,6 +155,9 @@ bool can_be_lazy(const at::TensorBase& tensor);
 
 // Takes a view that torch has just made, and returns it as a guarded tensor if its storage is lazy.
 at::Tensor guarded_if_lazy(at::Tensor view);
+
+// Ends the lease that the tensor has on its storage's address, when the taker is known to be done.
+void end_address_lease(const at::TensorBase& tensor);
 
 // Gives the tensor the dispatch key if its storage is lazy, and takes the key away if not.
 void update_key(const at::TensorBase& tensor);

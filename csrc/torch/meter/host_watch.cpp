@@ -65,6 +65,7 @@ bool free_in_arena(void* block) {
 
 thread_local BeforeHostAllocation* before_allocation = nullptr;
 thread_local Payer* payer = nullptr;
+std::atomic<void (*)(c10::Device, size_t)> payer_of_all = nullptr;
 
 // A pass first drops what it can recompute, since that may save the pool from moving anything.
 void before_allocating(size_t nbytes) {
@@ -180,7 +181,10 @@ Payer::~Payer() { payer = outer_; }
 
 void Payer::tell_this_threads(c10::Device device, size_t nbytes) {
   if (payer) payer->reserve(device, nbytes);
+  if (const auto reserve = payer_of_all.load()) reserve(device, nbytes);
 }
+
+void Payer::tell_of_all_threads(void (*reserve)(c10::Device, size_t)) { payer_of_all = reserve; }
 
 BeforeHostAllocation::BeforeHostAllocation() : outer_(std::exchange(before_allocation, this)) {}
 BeforeHostAllocation::~BeforeHostAllocation() { before_allocation = outer_; }

@@ -73,6 +73,8 @@ class Payer {
  public:
   Payer(const Payer&) = delete;
   static void tell_this_threads(c10::Device device, size_t nbytes);
+  // `reserve` is called in the same way on every thread, after that thread's payer. Null ends that.
+  static void tell_of_all_threads(void (*reserve)(c10::Device device, size_t nbytes));
 
  protected:
   Payer();

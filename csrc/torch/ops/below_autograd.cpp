@@ -5,13 +5,11 @@
 
 #include "torch/compat.h"
 #include "torch/ops/arguments.h"
+#include "torch/ops/fallbacks.h"
 #include "torch/ops/keys.h"
 
 namespace memkit::ops {
 namespace {
-
-using Fallbacks = std::array<c10::impl::AnnotatedKernel, c10::num_runtime_entries>;
-MEMKIT_EXPOSE(fallbacks_of, Fallbacks, c10::Dispatcher, backendFallbackKernels_);
 
 thread_local Interceptor* current_interceptor = nullptr;
 thread_local KernelWrapper* current_wrapper = nullptr;
@@ -67,7 +65,7 @@ void install_interceptor_kernels() {
   // Never unregistered: operators run after every destructor.
   [[maybe_unused]] static auto* registrations = [] {
     auto& dispatcher = c10::Dispatcher::singleton();
-    auto& fallback = fallbacks_of(dispatcher)[c10::getDispatchTableIndexForDispatchKey(kTapeKey)];
+    auto& fallback = fallback_for(kTapeKey);
     TORCH_CHECK(comes_before(c10::DispatchKey::ADInplaceOrView, kTapeKey) &&
                     comes_before(kTapeKey, c10::DispatchKey::Python) && fallback.kernel.isValid() &&
                     !fallback.kernel.isFallthrough(),
@@ -84,7 +82,6 @@ void install_interceptor_kernels() {
 
     compat::WithoutWarnings overriding_is_meant;
     auto* handles = new std::vector<c10::RegistrationHandleRAII>;
-    // The dispatcher replaces a kernel when asked, but refuses to replace a fallback.
     torchs_fallback = std::exchange(fallback, {}).kernel;
     handles->push_back(dispatcher.registerFallback(
         kTapeKey, c10::KernelFunction::makeFromBoxedFunction<&kernel_below_autograd<true>>(), "torch-memkit"));

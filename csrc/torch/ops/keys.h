@@ -19,6 +19,10 @@ inline constexpr auto kModeKey = c10::DispatchKey::DeferredInit;
 // excluded, or negated views would lose their sign.
 inline constexpr auto kTapeKey = c10::DispatchKey::Negative;
 
+// Every call on every thread passes it, just above the kernels. Torch has kernels there for the operators that take a
+// device, and lets the rest fall through.
+inline constexpr auto kLastKey = c10::DispatchKey::BackendSelect;
+
 // The keys of `keys` that come after `key`.
 inline c10::DispatchKeySet below(c10::DispatchKey key, c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key);

@@ -4,7 +4,9 @@
 #include "torch/meter/device_watch.h"
 #include "torch/modes.h"
 #include "torch/pool/addresses.h"
+#include "torch/pool/lease.h"
 #include "torch/pool/lock.h"
+#include "torch/pool/process.h"
 #include "torch/pool/scope.h"
 
 namespace memkit::pool {
@@ -15,6 +17,8 @@ constexpr int64_t kArenaAllowance = 10;
 // The target is below the limit by one part in 32, or by 64 KiB, but never by more than one part in 8.
 constexpr int64_t kHeadroom = 32, kLeastHeadroom = 64 << 10, kMostHeadroom = 8;
 
+auto& all_accounts = *new std::vector<Account*>;
+
 // A device's allocator reports under `locks::watchers` already.
 std::unique_lock<std::mutex> lock_for_report(c10::Device device) {
   return device.is_cpu() ? std::unique_lock(locks::watchers) : std::unique_lock<std::mutex>();
@@ -22,27 +26,32 @@ std::unique_lock<std::mutex> lock_for_report(c10::Device device) {
 
 }  // namespace
 
-Account::Account(c10::Device device, int64_t limit, Options options)
-    : device_(device), options_(std::move(options)), mover_(device, options_.folder), limit_(limit) {
+Account::Account(c10::Device device, int64_t limit, std::string folder, Options options)
+    : device_(device), options_(std::move(options)), mover_(device, std::move(folder)), limit_(limit) {
   install_kernels();
   ops::install_interceptor_kernels();
   Lock lock;
-  options_.may_cache = options_.may_cache && !mover_.is_dry() && tiers::Engine::is_on_disk(options_.folder);
+  options_.may_cache = options_.may_cache && !mover_.is_dry() && tiers::Engine::is_on_disk(mover_.folder());
   if (device.is_cpu() && !mover_.is_dry()) arena_.emplace(/*serves_all=*/options_.owns_results);
-  if (!options_.owns_results) return;
+  if (options_.owns_results) start_counting_blocks();
+  all_accounts.push_back(this);
+}
+
+void Account::start_counting_blocks() {
   if (Audit::is_on()) audit_.emplace();
-  if (!device.is_cpu() && !mover_.is_dry()) meter::hear_before_device_allocations(device.type());
+  if (!device_.is_cpu() && !mover_.is_dry()) meter::hear_before_device_allocations(device_.type());
   // An allocator that reports no blocks, such as cudaMallocAsync, still gets room for each.
-  counts_blocks_ = device.is_cpu() || meter::attach_to_cuda();
-  if (device.is_cpu()) {
+  counts_blocks_ = device_.is_cpu() || meter::attach_to_cuda();
+  if (device_.is_cpu()) {
     meter::start_watching(*this);
   } else if (counts_blocks_) {
-    meter::start_watching_requests(*this, device);
+    meter::start_watching_requests(*this, device_);
   }
 }
 
 Account::~Account() {
   std::lock_guard lock(locks::residency);
+  std::erase(all_accounts, this);
   stop_counting_blocks();
   try {
     mover_.allow_leaving(0);
@@ -91,6 +100,33 @@ int64_t Account::target() const {
   return limit_ - std::max(limit_ / kHeadroom, std::min(kLeastHeadroom, limit_ / kMostHeadroom));
 }
 
+std::vector<Account*> Account::inner_accounts() const {
+  std::vector<Account*> inner;
+  for (Account* other : all_accounts)
+    if (options_.covers_process && !other->options_.covers_process && other->device_ == device_ && !other->is_closed_ &&
+        other->mover_.is_dry() == mover_.is_dry())
+      inner.push_back(other);
+  return inner;
+}
+
+int64_t Account::used() const {
+  int64_t total = own_bytes();
+  for (const Account* inner : inner_accounts()) total += inner->own_bytes();
+  return total;
+}
+
+void Account::note_immovable() {
+  peaks_.exposed = std::max(peaks_.exposed, exposed_bytes_);
+  peaks_.blocks = std::max(peaks_.blocks, block_bytes_.load());
+}
+
+CellPtr Account::next_to_evict() const {
+  auto cell = adviser_.best_to_evict().cell;
+  for (const Account* inner : inner_accounts())
+    if (!cell) cell = inner->adviser_.best_to_evict().cell;
+  return cell;
+}
+
 void Account::set_limit(int64_t limit, bool may_rise) {
   limit_ = limit;
   may_rise_ = may_rise;
@@ -102,14 +138,15 @@ bool Account::evict_for(size_t nbytes) {
   // Memory that is leaving can be had without evicting anything, by waiting for its copy.
   auto spare = [&] { return target() - (used() - mover_.leaving_bytes()) - int64_t(nbytes); };
   if (spare() < 0) {
+    has_run_short_ = true;
     for (const auto& cell : std::exchange(lingering, {})) try_to_take_address_back(cell);
     mover_.allow_leaving(limit_);
   }
   while (spare() < 0) {
-    const auto cell = adviser_.best_to_evict().cell;
+    const auto cell = next_to_evict();
     if (!cell) break;
     try {
-      evict(cell);
+      cell->account->evict(cell);
     } catch (const std::system_error&) {
       // When the disk is full, saving is how the user keeps the work. That comes before the budget.
       if (!AddressScope::is_saving()) throw;
@@ -120,6 +157,8 @@ bool Account::evict_for(size_t nbytes) {
   mover_.allow_leaving(device_.is_cpu() ? 0 : std::max<int64_t>(spare(), 0));
   const int64_t allowance = options_.owns_results ? limit_ / kArenaAllowance : 0;
   if (arena_) arena_->expect(std::max<int64_t>(spare() + nbytes, 0) + allowance);
+  peaks_.used = std::max<int64_t>(peaks_.used, used() + nbytes);
+  if (const auto outer = options_.covers_process ? nullptr : process_account(device_)) outer->reserve(nbytes);
   return spare() >= 0;
 }
 
@@ -130,13 +169,36 @@ void Account::reserve(size_t nbytes) {
   if (may_rise_) {
     limit_ = need;
   } else if (need > shortfall_.need && !AddressScope::is_saving()) {
-    shortfall_ = {need, RunningOperator::name()};
+    note_shortfall(need);
   }
+}
+
+// A model's owner hears of it between two calls of the model. For the process, there is no such moment.
+void Account::note_shortfall(int64_t need) {
+  shortfall_ = {need, RunningOperator::name()};
+  if (options_.covers_process && !std::exchange(has_warned, true))
+    TORCH_WARN("torch-memkit goes over the budget of ", limit_, " bytes on ", device_, ": ",
+               shortfall_.operator_name.empty() ? "the program" : shortfall_.operator_name, " needs ", need,
+               " at once, with the tensors that cannot move. Those are arrays, sparse tensors, bare storages, and "
+               "tensors whose addresses other code has.");
+}
+
+void Account::reserve_for_operator(size_t nbytes) {
+  if (refuses_operators && !is_closed_ && used() + int64_t(nbytes) > limit_ && !AddressScope::is_saving()) {
+    const int64_t need = Lease::resident_bytes_of_this_thread(*this) + nbytes;
+    const auto name = RunningOperator::name();
+    // Accelerate and Lightning know this error by torch's own words.
+    TORCH_CHECK_WITH(OutOfMemoryError, need <= limit_, "the budget of ", limit_, " bytes on ", device_,
+                     " is too small: ", name.empty() ? "one tensor" : name, " needs at least ", need, " bytes (",
+                     (need >> 20) + 1, " MiB) at once. It counts as \"",
+                     device_.is_cpu() ? "DefaultCPUAllocator: can't allocate memory" : "CUDA out of memory", "\".");
+  }
+  reserve(nbytes);
 }
 
 bool Account::reserve_block(size_t nbytes) {
   if (nbytes != options_.product_workspace || may_rise_ || !RunningOperator::may_multiply_matrices()) {
-    reserve(nbytes);
+    reserve_for_operator(nbytes);
     return true;
   }
   int64_t leased = 0;

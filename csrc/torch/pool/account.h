@@ -5,6 +5,8 @@
 // of them grows, `reserve` evicts the cells that the adviser names. If even that is not enough, the work goes on, and
 // the account notes the shortfall, so that its owner can name the budget that would have been enough.
 //
+// The process's account (`process.h`) also counts the other accounts of its device, and can evict their cells.
+//
 //   account.cpp  counting, and making room
 //   moves.cpp    fetching and evicting cells
 //   members.cpp  how cells join the account, and how they leave it
@@ -27,6 +29,13 @@ struct Shortfall {
   std::string operator_name{};  // Empty if the memory was taken outside any operator.
 };
 
+// What an account has counted at the most.
+struct Peaks {
+  int64_t used = 0;
+  int64_t exposed = 0;  // Between two operators, as is the next.
+  int64_t blocks = 0;
+};
+
 class Account final : public std::enable_shared_from_this<Account>, meter::BlockWatcher {
  public:
   struct Options {
@@ -35,19 +44,20 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
     // Whether all that is computed from its cells belongs to it. If not, it has only the cells that it is given, and an
     // operator whose cells do not fit is an error.
     bool owns_results;
+    bool covers_process;
     size_t product_workspace;  // What cuBLAS takes in each product. If the limit has no room for it, it stays outside.
-    std::string folder;
     // May carry out an operator on its cells later, or in parts, and return true.
     bool (*take_over)(Account&, const lazy::Call&);
   };
 
   // Takes the lock itself.
-  Account(c10::Device device, int64_t limit, Options options);
+  Account(c10::Device device, int64_t limit, std::string folder, Options options);
   ~Account();
 
   c10::Device device() const { return device_; }
   const Options& options() const { return options_; }
   tiers::Mover& mover() { return mover_; }
+  const tiers::Mover& mover() const { return mover_; }
   Adviser& adviser() { return adviser_; }
 
   // account.cpp
@@ -57,19 +67,25 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   int64_t target() const;
   // With `may_rise`, the limit rises to whatever the work needs, and there is no shortfall.
   void set_limit(int64_t limit, bool may_rise);
-  int64_t used() const { return cell_bytes_ + block_bytes_ + claimed_bytes_ + mover_.leaving_bytes(); }
+  int64_t used() const;
   // What would be free if every cell that can move were evicted.
   int64_t room() const { return target() - exposed_bytes_ - block_bytes_ - claimed_bytes_; }
   // Whether some cell would have to be absent if `more` bytes were added.
   bool is_short_of(size_t more) const {
     return all_cell_bytes_ + block_bytes_ + claimed_bytes_ + int64_t(more) > target();
   }
+  // Whether it has ever had to make room.
+  bool has_run_short() const { return has_run_short_; }
   int64_t exposed_bytes() const { return exposed_bytes_; }
   // Evicts until `nbytes` more fit, or notes a shortfall. Raises if a tier has no room, and then nothing is lost.
   void reserve(size_t nbytes);
+  // The same, for more operands of this thread's operator, or for memory that it allocates. See `refuses_operators`.
+  void reserve_for_operator(size_t nbytes);
   // The same, for a block that a kernel is about to allocate. Returns whether the block is to be counted.
   bool reserve_block(size_t nbytes);
   Shortfall take_shortfall() { return std::exchange(shortfall_, {}); }
+  Peaks take_peaks() { return std::exchange(peaks_, {used()}); }
+  void note_immovable();
   // Raises if the count differs from what the allocator has reported. It does nothing unless audits are on.
   void audit() const;
 
@@ -115,6 +131,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   // The cells whose address leases have ended, while some storage object may still have the address.
   std::vector<CellPtr> lingering;
   bool has_warned = false;
+  // An operator that exceeds the limit by itself raises, before it has changed anything.
+  bool refuses_operators = false;
 
  private:
   friend class Claim;
@@ -122,8 +140,13 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void allocated(const void* block, size_t nbytes) override;
   void freed(const void* block, size_t nbytes) override;
   bool forget_block(const void* block);
+  void start_counting_blocks();
   void stop_counting_blocks();
+  int64_t own_bytes() const { return cell_bytes_ + block_bytes_ + claimed_bytes_ + mover_.leaving_bytes(); }
+  std::vector<Account*> inner_accounts() const;
+  CellPtr next_to_evict() const;
   bool evict_for(size_t nbytes);
+  void note_shortfall(int64_t need);
   void place(const CellPtr& cell, bool urgent, bool overwrites);
   void allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset = 0);
   void release_memory(const CellPtr& cell);
@@ -139,8 +162,9 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   std::optional<Audit> audit_;
   std::atomic<std::thread::id> allocating_thread_;  // For the audit: the thread that is allocating a cell's memory.
   int64_t limit_;
-  bool may_rise_ = false, is_closed_ = false, counts_blocks_ = false;
+  bool may_rise_ = false, is_closed_ = false, counts_blocks_ = false, has_run_short_ = false;
   Shortfall shortfall_;
+  Peaks peaks_;
   ska::flat_hash_set<CellPtr> cells_;  // Until their storages die.
   int64_t all_cell_bytes_ = 0;         // Of those, wherever they are.
   int64_t cell_bytes_ = 0;             // Resident or exposed.

@@ -3,7 +3,6 @@
 namespace memkit::pool {
 namespace {
 
-constexpr size_t kSmallCell = 4096;  // A cell takes a whole page of a file.
 constexpr int64_t kFurthestPrediction = 256;
 
 CellPtr first_without_lease(const std::list<CellPtr>& queue) {
@@ -17,7 +16,7 @@ void Adviser::add(const CellPtr& cell) {
   auto* queue = &unplanned_;
   if (cell->is_state()) {
     queue = &state_;
-  } else if (cell->size < kSmallCell) {
+  } else if (cell->size < Cell::kSmall) {
     queue = &small_;
   } else if (cell->tape_holds > 0) {
     queue = &planned_;

@@ -25,6 +25,8 @@ struct Cell : lazy::Contents {
     kLent,      // That code has the address of their home, which takes nothing from the budget.
   };
 
+  static constexpr size_t kSmall = 4096;  // Evicting a smaller one frees next to nothing, and takes a page of a file.
+
   std::shared_ptr<Account> account;  // Null once the cell has left the pool.
   c10::weak_intrusive_ptr<c10::StorageImpl> weak_storage{c10::intrusive_ptr<c10::StorageImpl>()};
   size_t size = 0;

@@ -28,7 +28,7 @@ void reserve_for_absent_cells(const Lease::Items& items) {
   std::unordered_set<const Cell*> seen;
   for (const auto& [cell, writes] : items)
     if (takes_room_when_used(*cell) && seen.insert(cell.get()).second) missing[cell->account.get()] += cell->size;
-  for (const auto& [account, nbytes] : missing) account->reserve(nbytes);
+  for (const auto& [account, nbytes] : missing) account->reserve_for_operator(nbytes);
 }
 
 }  // namespace
@@ -81,6 +81,16 @@ void Lease::end() noexcept {
       restore_stand_in(*cell);
     }
   }
+}
+
+int64_t Lease::resident_bytes_of_this_thread(const Account& account) {
+  std::unordered_set<const Cell*> seen;
+  int64_t total = 0;
+  for (const Lease* lease = latest_lease; lease; lease = lease->outer_)
+    for (const auto& [cell, writes] : lease->items_)
+      if (cell->account.get() == &account && cell->place == Cell::Place::kResident && seen.insert(cell.get()).second)
+        total += cell->size;
+  return total;
 }
 
 bool Lease::is_held_by_this_thread(const Cell& cell) {

@@ -26,6 +26,8 @@ class Lease {
 
   // Takes no lock.
   static bool is_held_by_this_thread(const Cell& cell);
+  // Of the account's cells that this thread has leased. It needs the lock.
+  static int64_t resident_bytes_of_this_thread(const Account& account);
 
  private:
   Lease(const Items& items, bool fetches);

@@ -45,7 +45,7 @@ c10::Storage Account::new_storage(size_t nbytes, tiers::Stored home, size_t misa
 c10::Storage Account::make_cell_of(const c10::Storage& real) {
   const size_t nbytes = real.nbytes();
   if (real.device() != device_) {
-    auto home = mover_.engine().new_home(nbytes, 0, options_.folder);
+    auto home = mover_.engine().new_home(nbytes, 0, mover_.folder());
     mover_.engine().store_part(home, 0, real, {});
     home.written.wait();
     return new_storage(nbytes, std::move(home));
@@ -70,7 +70,8 @@ at::Tensor Account::make_cell_of_result(at::Tensor result) {
                         !compat::has_other_owners(real) &&
                         !compat::is_referred_to_by_python(*real.unsafeGetStorageImpl()) && real.nbytes() > 0 &&
                         result.device() == device_;
-  if (!is_fresh || is_closed_) return result;
+  // A model's account needs even the smallest cells, since it spreads through them.
+  if (!is_fresh || is_closed_ || (options_.covers_process && real.nbytes() < Cell::kSmall)) return result;
   // Pinned, shared and mapped memory must stay what it is. The account has seen none of that being allocated.
   if (counts_blocks_ && !forget_block(block_of(real))) return result;
   return lazy::guarded_twin(result, make_cell_of(real));

@@ -42,15 +42,19 @@ CellPtr live_cell_of(const at::Tensor& tensor) {
   return nullptr;
 }
 
-// The account that the results belong to: that of the model that is being called, or else the first operand's.
+// The account that the results belong to: that of the model that is being called, or else the first operand's. Any
+// model's comes before the process's.
 std::shared_ptr<Account> owner_of_results(const lazy::Call& call) {
   const auto current = Scope::current();
+  std::shared_ptr<Account> of_process;
   for (const auto& operand : call.operands) {
     const auto cell = cell_of(operand.tensor);
     if (!cell || !cell->account || !cell->account->options().owns_results || cell->account->is_closed()) continue;
-    return current && current->device() == cell->account->device() ? current : cell->account;
+    if (current && current->device() == cell->account->device() && !current->options().covers_process) return current;
+    if (!cell->account->options().covers_process) return cell->account;
+    if (!of_process) of_process = cell->account;
   }
-  return nullptr;
+  return of_process;
 }
 
 // `record_stream` does nothing for memory that the storage does not own, so the cell has to know of the stream.
@@ -145,6 +149,12 @@ void Pool::make_real(lazy::LazyStorage& storage) {
     return;
   Lock lock;
   if (cell->account) cell->account->let_go(cell);
+}
+
+bool Pool::lends_to_any_tensor(lazy::LazyStorage& storage) const {
+  Lock lock;
+  const auto& account = static_cast<Cell&>(*storage.contents()).account;
+  return account && account->options().covers_process;
 }
 
 void Pool::forget(lazy::LazyStorage& storage) noexcept {

@@ -5,6 +5,7 @@
 //   cell.h       a storage's contents, which all its aliases share
 //   account.h    one budget: its limit, its count, and `reserve`, which evicts until an allocation fits
 //   scope.h      which account a thread's allocations and results go to
+//   process.h    the account that has all other tensors of the process
 //   lease.h      an operator's claim on the addresses of its cells
 //   addresses.h  the claims of arrays, saves and foreign kernels
 //   exposure.h   the memory that those are given
@@ -26,6 +27,7 @@ class Pool final : public lazy::Provider {
   bool takes_over(const lazy::Call& call) override;
   void give_address(lazy::LazyStorage& storage, lazy::Asker asker) override;
   void make_real(lazy::LazyStorage& storage) override;
+  bool lends_to_any_tensor(lazy::LazyStorage& storage) const override;
   void forget(lazy::LazyStorage& storage) noexcept override;
   bool offloads() const override { return true; }
 };

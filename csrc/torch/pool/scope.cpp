@@ -8,10 +8,12 @@
 #include <unordered_set>
 
 #include "torch/current_stream.h"
+#include "torch/dry_run/interceptor.h"
 #include "torch/meter/meter.h"
 #include "torch/ops/facts.h"
 #include "torch/pool/account.h"
 #include "torch/pool/lock.h"
+#include "torch/pool/process.h"
 
 namespace memkit::pool {
 namespace {
@@ -19,18 +21,29 @@ namespace {
 thread_local Scope* innermost_scope = nullptr;
 thread_local const RunningOperator* running = nullptr;
 
-void make_cells_of_results(Account& account, const ops::Intercepted& call) {
-  Lock lock;
-  for (auto& result : std::span(call.stack).last(call.op.schema().returns().size())) {
-    if (result.isTensor()) result = account.make_cell_of_result(std::move(result).toTensor());
-    if (!result.isTensorList()) continue;
-    auto list = result.toTensorList();
-    for (size_t item = 0; item < list.size(); ++item) list.set(item, account.make_cell_of_result(list.extract(item)));
-  }
-  account.audit();
+// A copy to another device belongs to the process's account there, if it has one.
+at::Tensor as_cell(Account& account, at::Tensor result) {
+  const bool is_elsewhere = result.defined() && result.device() != account.device();
+  const auto other = is_elsewhere ? process_account(result.device()) : nullptr;
+  return (other ? *other : account).make_cell_of_result(std::move(result));
 }
 
 }  // namespace
+
+void run_charged(Account& account, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                 c10::function_ref<void()> kernel) {
+  if (ops::facts_of(op).multiplies_matrices) take_library_workspace(account.device(), account.mover().is_dry());
+  kernel();
+  Lock lock;
+  for (auto& result : std::span(stack).last(op.schema().returns().size())) {
+    if (result.isTensor()) result = as_cell(account, std::move(result).toTensor());
+    if (!result.isTensorList()) continue;
+    auto list = result.toTensorList();
+    for (size_t item = 0; item < list.size(); ++item) list.set(item, as_cell(account, list.extract(item)));
+  }
+  account.note_immovable();
+  account.audit();
+}
 
 Scope::Scope(std::shared_ptr<Account> account)
     : account_(std::move(account)),
@@ -41,8 +54,13 @@ Scope::~Scope() { innermost_scope = outer_; }
 
 std::shared_ptr<Account> Scope::current() { return innermost_scope ? innermost_scope->account_ : nullptr; }
 
+bool Scope::is_open_on(c10::Device device) { return innermost_scope && innermost_scope->account_->device() == device; }
+
 bool Scope::is_charging(const Account& account) {
-  return innermost_scope && innermost_scope->account_.get() == &account && innermost_scope->counts_latest_block_ &&
+  if (!is_open_on(account.device()))
+    return account.options().covers_process && meter::Meter::leaving_out_depth() == 0 &&
+           account.mover().is_dry() == dry_run::intercepts_this_thread();
+  return innermost_scope->account_.get() == &account && innermost_scope->counts_latest_block_ &&
          !innermost_scope->is_suspended();
 }
 
@@ -59,18 +77,15 @@ void Scope::reserve(c10::Device device, size_t nbytes) {
 void Scope::wrap(const ops::Intercepted& call) {
   const auto keys = call.keys.remove(ops::kTapeKey).remove(c10::DispatchKey::Python);
   if (!ops::is_ordinary(keys) || ops::facts_of(call.op).is_view) return call.run();
-  if (ops::facts_of(call.op).multiplies_matrices)
-    take_library_workspace(account_->device(), account_->mover().is_dry());
   const bool has_lease = RunningOperator::has_lease_for(call.op),
              is_under_mode = call.keys.has(c10::DispatchKey::Python);
-  {
+  run_charged(*account_, call.op, call.stack, [&] {
     RunningOperator running_it(call.op, has_lease, is_under_mode);
     // What a kernel of torch's calls in turn needs no leases of its own, and is quicker for not being intercepted.
     std::optional<c10::impl::ExcludeDispatchKeyGuard> plain;
     if (has_lease && !is_under_mode && !ops::Substitute::is_waiting()) plain.emplace(ops::kTensorKey);
     call.run();
-  }
-  make_cells_of_results(*account_, call);
+  });
 }
 
 RunningOperator::RunningOperator(const c10::OperatorHandle& op, bool has_lease, bool is_under_dispatch_mode)

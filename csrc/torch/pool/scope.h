@@ -19,6 +19,7 @@ class Scope final : meter::Payer, ops::KernelWrapper {
 
   // The account of this thread's innermost scope, or null.
   static std::shared_ptr<Account> current();
+  static bool is_open_on(c10::Device device);
   // Whether the block that this thread is allocating now is to be counted by `account`. It takes no lock.
   static bool is_charging(const Account& account);
 
@@ -32,6 +33,10 @@ class Scope final : meter::Payer, ops::KernelWrapper {
   const int leaving_out_depth_;  // What is left out of the meters within the scope is not charged either.
   bool counts_latest_block_ = true;
 };
+
+// Calls `kernel`, which runs `op` on `stack` under a scope of the account, and makes cells of its results.
+void run_charged(Account& account, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                 c10::function_ref<void()> kernel);
 
 // While it lives, this thread is running `op`. That names the operator in a shortfall.
 class RunningOperator {

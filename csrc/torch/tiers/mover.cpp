@@ -53,17 +53,22 @@ void Mover::use(Buffer& buffer, c10::Stream stream) {
   buffer.arrival.order_before(stream);
 }
 
+void Mover::count_write(const Buffer& buffer, const Stored& home) {
+  moved_bytes_ += buffer.resident.nbytes();
+  if (home.value->extent) bytes_written_to_disk_ += buffer.resident.nbytes();
+}
+
 void Mover::write_back(Buffer& buffer) {
   if (buffer.owner) add_stream(*buffer.owner);
   buffer.home = engine().store(buffer.resident, earlier_uses(), buffer.home, folder_);
-  moved_bytes_ += buffer.resident.nbytes();
+  count_write(buffer, buffer.home);
   last_write_back_ = buffer.home.written;
   buffer.is_dirty = false;
 }
 
 void Mover::write_part(Buffer& buffer, Stored& home, size_t offset) {
   engine().store_part(home, offset, buffer.resident, earlier_uses());
-  moved_bytes_ += buffer.resident.nbytes();
+  count_write(buffer, home);
   last_write_back_ = buffer.home.written = home.written;
 }
 

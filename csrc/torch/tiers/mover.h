@@ -27,6 +27,7 @@ class Mover {
   // Whether it was made in a dry run. Then its memory is placeholders, and nothing is copied.
   bool is_dry() const { return is_dry_; }
   const std::string& folder() const { return folder_; }
+  void set_folder(std::string folder) { folder_ = std::move(folder); }
   Engine& engine() const { return is_dry_ ? Engine::pretending() : Engine::of(device_); }
 
   // Gives the buffer memory of its own, on the current stream. It may stand for a part of its home, from `offset` on.
@@ -51,6 +52,7 @@ class Mover {
   int64_t leaving_bytes() const { return leaving_bytes_; }
   // In both directions.
   int64_t moved_bytes() const { return moved_bytes_; }
+  int64_t bytes_written_to_disk() const { return bytes_written_to_disk_; }
   // How far past an aligned address the buffer's memory must start, so that kernels give the bits that they gave.
   size_t misalignment(const Buffer& buffer) const {
     return device_.is_cpu() && buffer.home.value ? buffer.home.value->misalignment : 0;
@@ -65,15 +67,16 @@ class Mover {
   };
 
   void add_stream(c10::Stream stream);
+  void count_write(const Buffer& buffer, const Stored& home);
   Transfers earlier_uses() const;
 
   const c10::Device device_;
-  const std::string folder_;
+  std::string folder_;
   const bool is_dry_;
   std::vector<c10::Stream> streams_;  // All that have used its buffers.
   Transfer last_write_back_;
   std::deque<Leaving> leaving_;
-  int64_t leaving_bytes_ = 0, most_leaving_ = 0, moved_bytes_ = 0;
+  int64_t leaving_bytes_ = 0, most_leaving_ = 0, moved_bytes_ = 0, bytes_written_to_disk_ = 0;
 };
 
 }  // namespace memkit::tiers

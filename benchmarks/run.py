@@ -1,0 +1,105 @@
+"""Unchanged programs under `torch-memkit run`, beside plain torch and a plain pager: python -m benchmarks.run
+
+With --pager it also runs the pager, and with --card each job on an emulated GPU that is too small for it.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import print_table
+
+JOBS = Path(__file__).parent / "jobs"
+# In MiB. Each leaves room for the job's largest operator, with its logits in pieces.
+BUDGETS = {
+    "sft": 400,
+    "dpo": 384,
+    "distill": 400,
+    "contrastive": 256,
+    "gan": 176,
+    "average": 192,
+    "style": 160,
+    "generate": 192,
+    "long_context": 512,
+}
+AMPLE = 16 << 10
+# On a GPU, TRL needs Triton, and the emulator is too slow for the longest context.
+NOT_EMULATED = {"sft", "dpo", "long_context"}
+MINI_BATCH = 4
+
+
+def figures_of(*arguments: object, **environment: str) -> Any:
+    """What the job reports, or None if it has run out of memory."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    if result.returncode != 0 and "OutOfMemoryError" in result.stderr:
+        return None
+    if result.returncode != 0:
+        raise RuntimeError(f"{command} failed:\n{result.stderr[-4000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def holds(figures: Any, plain: Any, budget: int) -> bool:
+    """The 128 MiB are for Python and for the kernels' code."""
+    return bool(figures["digest"] == plain["digest"] and figures["growth_mib"] <= 1.1 * budget + 128)
+
+
+def on_the_cpu(names: list[str], with_pager: bool) -> None:
+    rows, ratios = [], []
+    for name in names:
+        job, budget = JOBS / f"{name}.py", BUDGETS[name]
+        plain = figures_of(job)
+        tight, ample = (figures_of("-m", "torch_memkit", "run", f"--budget={n}MiB", job) for n in (budget, AMPLE))
+        pager = [figures_of(JOBS / "_pager.py", budget, job, MALLOC_MMAP_THRESHOLD_="65536")] if with_pager else []
+        ratios.append([each["seconds"] / plain["seconds"] for each in (tight, ample, *pager)])
+        verdict = "yes" if holds(tight, plain, budget) and ample["digest"] == plain["digest"] else "NO"
+        sizes = plain["growth_mib"], budget, tight["growth_mib"]
+        rows.append((f"`{name}`", *sizes, verdict, plain["seconds"], *(f"{ratio:.2f}×" for ratio in ratios[-1])))
+        print(rows[-1], file=sys.stderr)
+    means = [f"{statistics.geometric_mean(column):.2f}×" for column in zip(*ratios, strict=True)]
+    header = ["Job", "Plain MiB", "Budget", "Growth MiB", "Holds", "Plain seconds", "Time", "In 16 GiB"]
+    print_table("On the CPU", header + ["The pager"] * with_pager, [*rows, ("Geometric mean", *[""] * 5, *means)])
+
+
+def beside_the_cached_loss() -> None:
+    theirs = figures_of(JOBS / "contrastive_cached.py", MINI_BATCH)
+    budget = int(theirs["growth_mib"] * 0.85)
+    ours = figures_of("-m", "torch_memkit", "run", f"--budget={budget}MiB", JOBS / "contrastive.py")
+    ways = {f"sentence-transformers' cached loss, {MINI_BATCH} at a time": theirs, f"`run` in {budget} MiB": ours}
+    rows = [(way, f["growth_mib"], f["seconds"], f"{f['seconds'] / theirs['seconds']:.2f}×") for way, f in ways.items()]
+    print_table("`contrastive`, at the peak of its peer", ("Way", "Growth MiB", "Seconds", "Time"), rows)
+
+
+def on_a_small_card(names: list[str]) -> None:
+    rows, emulator = [], ("-m", "tests.cuda_emulator")
+    for name in (name for name in names if name not in NOT_EMULATED):
+        job, card = JOBS / f"{name}.py", BUDGETS[name] * 5 // 4 + 96
+        plain = figures_of(*emulator, job, CUDA_EMULATOR_UNCHECKED="1")
+        small = {"CUDA_EMULATOR_UNCHECKED": "1", "CUDA_EMULATOR_DEVICE_MB": str(card)}
+        theirs, ours = (figures_of(*emulator, *way, job, **small) for way in ((), ("-m", "torch_memkit", "run")))
+        outcome = ours and (ours["reserved_mib"], "yes" if ours["digest"] == plain["digest"] else "NO")
+        rows.append((f"`{name}`", card, "fits" if theirs else "out of memory", *(outcome or ("out of memory", ""))))
+        print(rows[-1], file=sys.stderr)
+    print_table("With no budget, on an emulated GPU", ("Job", "Card MiB", "Plain", "Reserved MiB", "Bit-equal"), rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="JOB", default=list(BUDGETS))
+    parser.add_argument("--pager", action="store_true")
+    parser.add_argument("--card", action="store_true")
+    options = parser.parse_args()
+    if options.card:
+        return on_a_small_card(options.names)
+    on_the_cpu(options.names, options.pager)
+    if "contrastive" in options.names:
+        beside_the_cached_loss()
+
+
+if __name__ == "__main__":
+    main()
