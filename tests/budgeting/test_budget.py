@@ -161,16 +161,20 @@ def test_sparse_tensors_subclasses_and_arrays_work_as_before():
     assert "whose addresses other code had" in str(handle) and "of sparse" in str(handle)
 
 
-def test_deep_copies_of_aliases_are_aliases():
-    with memkit.budget(BUDGET):
+@pytest.mark.parametrize("order", [1, -1])
+def test_deep_copies_of_aliases_are_aliases(order):
+    def copies():
         base = torch.zeros(WIDTH, WIDTH, dtype=torch.complex64)
         base.note, base.grad = "kept", torch.ones_like(base)
-        for order in (1, -1):
-            first, row, conjugate = copy.deepcopy([base, base[1], base.conj()][::order])[::order]
-            many()
-            first += 1j
-            assert row[0] == 1j and conjugate[0, 0] == -1j and not base.any()
-            assert first.note == "kept" and first.grad.all() and not row._is_view()
+        first, row, conjugate = copy.deepcopy([base, base[1], base.conj()][::order])[::order]
+        many()
+        first += 1j
+        assert first.note == "kept" and row[0] == 1j and not row._is_view()
+        return base, first, first.grad, row, conjugate
+
+    with memkit.budget(BUDGET):
+        actual = copies()
+    assert all(map(torch.equal, actual, copies()))
 
 
 def test_a_tensor_from_before_it_can_take_the_data_of_one_inside():

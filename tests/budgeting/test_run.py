@@ -42,7 +42,7 @@ def test_a_program_sees_and_does_what_it_would_under_python(script, tmp_path, as
         print(sys.argv, sys.path, __name__, input(), "torch" in sys.modules, sys.flags.optimize)
         os.environ["OMP_NUM_THREADS"] = "1"
         import torch
-        print(torch.get_num_threads(), torch.rand(1), sys.path)
+        print(torch.get_num_threads(), torch.get_default_dtype(), sys.path)
         raise KeyError("its own")
     """)
     program = [*(["-m", "job"] if as_module else [path]), "--budget", "x", "--", "-m", "a b"]

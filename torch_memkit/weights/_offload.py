@@ -79,7 +79,7 @@ def _check_weights(module: nn.Module) -> list[nn.Parameter]:
     for name, weight in module.named_parameters():
         if torch.nn.parameter.is_lazy(weight) or weight.is_meta or not _nested.is_plain(weight):
             raise ValueError(f"{name} cannot be offloaded: it is sharded, sparse, quantized or without data.")
-        if _C.is_offloaded(weight):
+        if _C.is_offloaded(weight) and not _C.is_in_budget_of_process(weight):
             raise RuntimeError(f"{name} is offloaded already. Call remove() on the earlier handle first.")
     return [weight for weight in module.parameters() if weight.numel() > 0]
 

@@ -4,6 +4,7 @@
 #include "torch/locks.h"
 #include "torch/modes.h"
 #include "torch/pieces/matrix.h"
+#include "torch/pool/account.h"
 
 namespace memkit::pieces {
 namespace {
@@ -60,9 +61,8 @@ std::optional<int64_t> move_out(Logits& logits, const Gradients& gradients, bool
   ops::BareKernels bare;
   Pretending pretending(is_dry);
   if (!logits.whole.defined() || !gradients.split_exactly(logits.folder)) return std::nullopt;
-  auto home = new_home(logits);
-  store(home, 0, logits.whole);
-  logits.away = home, logits.whole.reset();
+  logits.store_whole();
+  logits.whole.reset();
   return gradients.workspace(logits) - tile_bytes(logits);
 }
 
@@ -107,6 +107,10 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
       !product->splits_exactly(Split::kRows, blocks, /*copies_blocks=*/false, heads.folder) ||
       !gradients.split_exactly(heads.folder)) {
     logits->whole = product->run();
+    if (const auto& account = logits->account) {
+      std::erase_if(account->last_resorts, [](const auto& earlier) { return earlier.expired(); });
+      account->last_resorts.push_back(logits);
+    }
     needs.held = nbytes;
     needs.move_out = [weak = std::weak_ptr(logits), gradients, is_dry = Pretending::active] {
       const auto alive = weak.lock();

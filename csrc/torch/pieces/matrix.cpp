@@ -7,6 +7,9 @@
 #include "torch/lazy/call.h"
 #include "torch/locks.h"
 #include "torch/ops/facts.h"
+#include "torch/pool/account.h"
+#include "torch/pool/lease.h"
+#include "torch/pool/lock.h"
 #include "torch/pool/scope.h"
 
 namespace memkit::pieces {
@@ -65,7 +68,10 @@ at::Tensor compute_whole(const MatrixPtr matrix, c10::function_ref<void(MatrixPt
   return whole;
 }
 
-class InPieces final : public lazy::Provider {
+class InPieces;
+InPieces* provider_of(const at::Tensor& tensor);
+
+class InPieces final : public lazy::Provider, public std::enable_shared_from_this<InPieces> {
  public:
   InPieces(MatrixPtr matrix, bool is_dry) : is_dry_(is_dry) { set(std::move(matrix)); }
   ~InPieces() override { set(nullptr); }
@@ -81,15 +87,33 @@ class InPieces final : public lazy::Provider {
   bool offloads() const override { return false; }
 
   void make_real(lazy::LazyStorage& storage) override {
+    if (make_whole(storage)) storage.materialize();
+  }
+
+  void give_address(lazy::LazyStorage& storage, lazy::Asker asker) override {
+    if (make_whole(storage)) storage.provider()->give_address(storage, asker);
+  }
+
+  // Returns whether the storage has become a cell. If there is no budget for that, it has its bytes for good.
+  bool make_whole(lazy::LazyStorage& storage) {
+    const auto keep_this_alive = shared_from_this();
     std::lock_guard lock(locks::residency);
-    if (storage.has_bytes()) return;
+    if (!matrix) return bool(storage.contents());
     ops::BareKernels bare;
     Pretending pretending(is_dry_);
     const auto charged = charge_its_account();
     const auto bytes = compute_whole(matrix, [this](MatrixPtr rest) { set(std::move(rest)); }).storage();
-    storage.attach(std::move(bytes.mutable_data_ptr()));
-    storage.keep_bytes();
+    const auto account = charged ? pool::Scope::current() : nullptr;
+    const bool joins = account && !account->is_closed() && bytes.nbytes() == storage.nbytes();
+    if (joins) {
+      pool::Lock of_the_pool;
+      account->adopt(storage, bytes);
+    } else {
+      storage.attach(std::move(bytes.mutable_data_ptr()));
+      storage.keep_bytes();
+    }
     set(nullptr);
+    return joins;
   }
 
   bool takes_over(const lazy::Call& call) override {
@@ -101,8 +125,14 @@ class InPieces final : public lazy::Provider {
     call.with_offloaded_operands([&] {
       call.run_with([&](const ops::Intercepted& below) {
         if (run_in_pieces(below.op, below.stack)) return;
-        for (const auto& operand : call.operands)
-          if (matrix_of(operand.tensor)) lazy::materialize(operand.tensor);
+        pool::Lease::Items cells;
+        for (const auto& operand : call.operands) {
+          if (auto* provider = provider_of(operand.tensor))
+            provider->make_whole(*lazy::LazyStorage::of(operand.tensor));
+          lazy::update_key(operand.tensor);
+          cells.push_back({pool::cell_of(operand.tensor), operand.written});
+        }
+        const pool::Lease lease(cells);
         below.run();
       });
     });
@@ -169,12 +199,22 @@ at::Tensor Logits::read(const Rows& wanted) const {
 }
 
 at::Tensor Logits::give_up_whole() {
-  if (tensors > 1) {
-    auto home = new_home(*this);
-    store(home, 0, whole);
-    away = home;
-  }
+  if (tensors > 1) store_whole();
   return std::exchange(whole, {});
+}
+
+void Logits::store_whole() {
+  auto home = new_home(*this);
+  store(home, 0, whole);
+  away = home;
+}
+
+bool Logits::evict() {
+  if (!whole.defined() || whole.use_count() > 1 || whole.storage().use_count() > 1) return false;
+  Pretending pretending(account->mover().is_dry());
+  store_whole();
+  whole.reset();
+  return true;
 }
 
 std::optional<View> View::of(const at::Tensor& tensor) {

@@ -10,7 +10,7 @@
 
 #include "torch/lazy/tensor.h"
 #include "torch/pieces/product.h"
-#include "torch/pool/cell.h"
+#include "torch/pool/source.h"
 #include "torch/tiers/engine.h"
 
 namespace memkit::pieces {
@@ -47,15 +47,18 @@ class Matrix {
 };
 using MatrixPtr = std::shared_ptr<Matrix>;
 
-class Logits final : public Matrix {
+class Logits final : public Matrix, public pool::Evictable {
  public:
   at::Tensor read(const Rows& wanted) const override;
   // Gives up the whole, and if any tensor but one depends on it, keeps a copy off the device.
   at::Tensor give_up_whole();
+  void store_whole();
+  size_t resident_bytes() const override { return whole.defined() ? whole.nbytes() : 0; }
+  bool evict() override;
 
   at::Tensor whole;
   tiers::Stored away;
-  std::shared_ptr<pool::Account> account;  // Under `fit`, the budget that all work on it is charged to.
+  std::shared_ptr<pool::Account> account;  // The budget that all work on it is charged to, if any.
   int tensors = 0;                         // The storages that depend on it.
 };
 

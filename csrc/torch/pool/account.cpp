@@ -8,6 +8,7 @@
 #include "torch/pool/lock.h"
 #include "torch/pool/process.h"
 #include "torch/pool/scope.h"
+#include "torch/pool/source.h"
 
 namespace memkit::pool {
 namespace {
@@ -116,15 +117,20 @@ int64_t Account::used() const {
 }
 
 void Account::note_immovable() {
-  peaks_.exposed = std::max(peaks_.exposed, exposed_bytes_);
-  peaks_.blocks = std::max(peaks_.blocks, block_bytes_.load());
+  if (!has_passing_address_leases()) peaks_.exposed = std::max(peaks_.exposed, exposed_bytes_);
+  int64_t blocks = block_bytes_;
+  for (const auto& weak : last_resorts)
+    if (const auto memory = weak.lock()) blocks -= memory->resident_bytes();
+  peaks_.blocks = std::max(peaks_.blocks, blocks);
 }
 
-CellPtr Account::next_to_evict() const {
-  auto cell = adviser_.best_to_evict().cell;
-  for (const Account* inner : inner_accounts())
-    if (!cell) cell = inner->adviser_.best_to_evict().cell;
-  return cell;
+bool Account::evict_one() {
+  if (const auto cell = adviser_.best_to_evict().cell) return evict(cell), true;
+  if (std::ranges::any_of(inner_accounts(), &Account::evict_one)) return true;
+  return std::ranges::any_of(std::vector(last_resorts), [](const std::weak_ptr<Evictable>& weak) {
+    const auto memory = weak.lock();
+    return memory && memory->evict();
+  });
 }
 
 void Account::set_limit(int64_t limit, bool may_rise) {
@@ -143,10 +149,8 @@ bool Account::evict_for(size_t nbytes) {
     mover_.allow_leaving(limit_);
   }
   while (spare() < 0) {
-    const auto cell = next_to_evict();
-    if (!cell) break;
     try {
-      cell->account->evict(cell);
+      if (!evict_one()) break;
     } catch (const std::system_error&) {
       // When the disk is full, saving is how the user keeps the work. That comes before the budget.
       if (!AddressScope::is_saving()) throw;

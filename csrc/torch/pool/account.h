@@ -110,6 +110,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   c10::Storage new_storage(size_t nbytes, tiers::Stored home = {}, size_t misalignment = 0);
   // A storage with the bytes of `real`. On this device it takes that memory over, so nothing else may use `real` later.
   c10::Storage make_cell_of(const c10::Storage& real);
+  // Makes a cell of a storage that has another provider and no bytes. It takes over `real`, which has its size.
+  void adopt(lazy::LazyStorage& storage, const c10::Storage& real);
   // A tensor like `result` over a cell, if the operator has made a storage for it alone. Otherwise `result` itself.
   at::Tensor make_cell_of_result(at::Tensor result);
   // Makes state of the tensors, and returns them over their cells. A cell of another account changes accounts, and a
@@ -130,6 +132,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
 
   // The cells whose address leases have ended, while some storage object may still have the address.
   std::vector<CellPtr> lingering;
+  std::vector<std::weak_ptr<Evictable>> last_resorts;
   bool has_warned = false;
   // An operator that exceeds the limit by itself raises, before it has changed anything.
   bool refuses_operators = false;
@@ -144,13 +147,14 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void stop_counting_blocks();
   int64_t own_bytes() const { return cell_bytes_ + block_bytes_ + claimed_bytes_ + mover_.leaving_bytes(); }
   std::vector<Account*> inner_accounts() const;
-  CellPtr next_to_evict() const;
+  bool evict_one();
   bool evict_for(size_t nbytes);
   void note_shortfall(int64_t need);
   void place(const CellPtr& cell, bool urgent, bool overwrites);
   void allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset = 0);
   void release_memory(const CellPtr& cell);
   CellPtr add_cell(const c10::Storage& storage, tiers::Buffer buffer);
+  void add_resident_cell(const c10::Storage& storage, const c10::Storage& real);
   void take_from_other_account(const CellPtr& cell);
   void remove(const CellPtr& cell);
 

@@ -114,6 +114,12 @@ void end_addresses_of_finished_nodes() {
   });
 }
 
+bool has_passing_address_leases() {
+  for (const auto* scope = innermost_address_scope; scope; scope = scope->outer_)
+    if (!scope->leases_.empty()) return true;
+  return !leases_of_nodes.empty();
+}
+
 AddressScope::AddressScope(Use use)
     : is_saving_(use == kSaving || is_saving()),
       first_new_tensor_(lazy::next_tensor_serial()),

@@ -13,6 +13,7 @@
 namespace memkit::pool {
 
 class Account;
+class Evictable;
 class Source;
 struct Cell;
 using CellPtr = std::shared_ptr<Cell>;

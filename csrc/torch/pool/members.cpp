@@ -53,12 +53,21 @@ c10::Storage Account::make_cell_of(const c10::Storage& real) {
   const size_t misalignment = device_.is_cpu() ? lazy::misalignment_of(real) : 0;
   auto storage = lazy::LazyStorage::provided_by(Pool::of(device_), nbytes, device_, misalignment);
   if (mover_.is_dry()) dry_run::add_flags(lazy::bytes_of(storage), dry_run::add_flags(lazy::bytes_of(real), 0));
+  add_resident_cell(storage, real);
+  return storage;
+}
+
+void Account::adopt(lazy::LazyStorage& storage, const c10::Storage& real) {
+  if (lazy::RecipeLock nothing_is_being_computed; true) storage.hand_over(Pool::of(device_), storage.value());
+  add_resident_cell(c10::Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage)), real);
+}
+
+void Account::add_resident_cell(const c10::Storage& storage, const c10::Storage& real) {
   const auto cell = add_cell(storage, {.resident = real, .is_dirty = true, .owner = current_stream(device_)});
   forget_block(block_of(real));
   cell->is_metered = meter::Meter::rename(device_, block_of(real), cell.get());
   set_place(cell, Place::kResident);
   bring_in(cell, /*writes=*/false);
-  return storage;
 }
 
 at::Tensor Account::make_cell_of_result(at::Tensor result) {

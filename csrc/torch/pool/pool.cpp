@@ -165,7 +165,8 @@ void count_tape_holds(const c10::Storage& storage, int change) {
   const auto cell = cell_of(storage);
   if (!cell) return;
   Lock lock;
-  cell->tape_holds += change;
+  // The tape may have had the storage since before it was a cell.
+  cell->tape_holds = std::max(cell->tape_holds + change, 0);
   if (cell->queue && !cell->is_state()) cell->account->adviser().add(cell);
 }
 

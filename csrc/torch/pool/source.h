@@ -19,6 +19,16 @@ class Source {
   virtual bool needs_tiles() const = 0;
 };
 
+// Memory that is no cell, and that its owner can move to a tier if the account has nothing else left to evict.
+class Evictable {
+ public:
+  virtual ~Evictable() = default;
+  // 0 once it has gone.
+  virtual size_t resident_bytes() const = 0;
+  // Returns false if the memory is in use, or has gone already.
+  virtual bool evict() = 0;
+};
+
 inline void catch_up(const Cell& cell) {
   if (const auto source = cell.source) source->run();
 }

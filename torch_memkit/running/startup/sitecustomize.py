@@ -35,6 +35,8 @@ class _AfterImportingTorch:
             self._is_importing = True
             loader.exec_module(module)
             sys.meta_path.remove(self)
+            # The module is complete. Without this, the budget's own threads would wait for the end of this call.
+            vars(spec)["_initializing"] = False
             self._begin()
 
         loader.exec_module = execute_and_begin
