@@ -6,6 +6,7 @@ all this, which only makes it faster. So until memory runs short, no pass is rec
 
 import contextlib
 import functools
+import shutil
 import sys
 import threading
 import weakref
@@ -23,14 +24,17 @@ from torch_memkit.checkpoint._driver import PassState
 from torch_memkit.checkpoint._entries import entries_in, may_begin_pass, run_pass
 from torch_memkit.checkpoint._heads import head_widths
 from torch_memkit.checkpoint._inputs import tensors_in
-from torch_memkit.checkpoint._workload import Workload
+from torch_memkit.checkpoint._workload import Conditions, Workload
 from torch_memkit.fitting._passes import PoolDriver
 from torch_memkit.fitting._state import State
+from torch_memkit.step._costs import move_cost
 from torch_memkit.weights._holder import Holder
 from torch_memkit.weights._rebind import make_guardable
 
 # The logits, their log-softmax, and the gradients of both, in single precision.
 _BYTES_FOR_A_LOGIT = 16
+# The activations of one pass may take this part of the free disk.
+_SHARES_OF_DISK = 8
 
 
 class _Local(threading.local):
@@ -65,11 +69,16 @@ class _ModelDriver(PoolDriver):
     def __init__(self, model: nn.Module, device: torch.device, account: "_C.Account") -> None:
         super().__init__(account.limit(), b"", State(model, _Member(model, device, account), []))
         self.extra_flops = 0
+        # How much more than the budget a pass may keep, for the pool to move. On a GPU, a plan offloads by itself.
+        self._paging_room: int | None = None
         self._model_name, self._widest_head = type(model).__name__, max(head_widths(model), default=0)
         self.state.start()
 
     def follow(self, folder: bytes) -> None:
         self.total, self._target, self._folder = self.account.limit(), self.account.target(), folder
+        if self._paging_room is None:
+            is_cpu = self.state.holder.device.type == "cpu"
+            self._paging_room = shutil.disk_usage(folder).free // _SHARES_OF_DISK if is_cpu else 0
 
     def guess_logits(self, inputs: Any) -> int:
         """Their bytes, for one row for each token. They are the one tensor that is too large before memory is short."""
@@ -78,6 +87,17 @@ class _ModelDriver(PoolDriver):
         dense = (tensor for tensor in tensors_in(inputs) if not tensor.is_nested and tensor.numel() > 1)
         rows = (tensor.numel() // (tensor.shape[-1] if tensor.is_floating_point() else 1) for tensor in dense)
         return max(rows, default=0) * self._widest_head * _BYTES_FOR_A_LOGIT
+
+    def _budget_to_begin(self, known: Sequence[Workload], is_exact: bool) -> int:
+        """What a first pass would cost to recompute is not known, and has no bound. What it costs to move has one."""
+        return super()._budget_to_begin(known, is_exact) + (0 if known else self._paging_room or 0)
+
+    def _choose_budget(self, workload: Workload, conditions: Conditions) -> int:
+        within, everything = super()._choose_budget(workload, conditions), workload.planner(conditions).plain.peak
+        if not within < everything <= within + (self._paging_room or 0):
+            return within
+        out_and_back = 2 * move_cost(workload.device, everything - within)
+        return everything if out_and_back < workload.cost(conditions, within) else within
 
     def _describe(self, *args: Any) -> Workload:
         with _showing(f"torch-memkit: planning a pass of {self._model_name}..."):
@@ -121,13 +141,7 @@ class Models:
         try:
             driver = self._driver_of(model)
             is_short = self._account.has_run_short() or self._account.is_short_of(driver.guess_logits((args, kwargs)))
-            import os
-
-            mode = os.environ.get("XMODE")
-            if mode == "never" and torch.is_grad_enabled():
-                driver.state.update()
-                return call()
-            if (not is_short and mode != "always") or entries_in(model):
+            if not is_short or entries_in(model):
                 return call()
             driver.follow(self.folder)
             return run_pass(driver, model, call, (args, kwargs))

@@ -14,6 +14,9 @@
 #include "torch/meter/meter.h"
 #include "torch/ops/dispatch_modes.h"
 #include "torch/pieces/trial_numbers.h"
+#include "torch/pool/account.h"
+#include "torch/pool/lock.h"
+#include "torch/pool/process.h"
 #include "torch/tiers/engine.h"
 #include "torch/writes/digest.h"
 
@@ -38,6 +41,7 @@ at::Tensor borrow(Geometry geometry, c10::Device device, size_t misalignment, co
                   bool is_read_once = false) {
   geometry.offset %= lazy::kAlignment;
   const size_t nbytes = geometry.footprint().end;
+  if (const auto account = pool::process_account(device)) pool::Lock(), account->give_way(nbytes);
   return geometry.over(device.is_cpu() ? tiers::Engine::borrow_pages(nbytes, misalignment, folder, is_read_once)
                                        : lazy::allocate(nbytes, device));
 }

@@ -177,6 +177,13 @@ void Account::reserve(size_t nbytes) {
   }
 }
 
+void Account::give_way(size_t nbytes) {
+  const auto peaks = peaks_;
+  evict_for(nbytes);
+  peaks_ = peaks;
+  if (arena_) arena_->expect(std::max<int64_t>(target() - used() - int64_t(nbytes), 0));
+}
+
 // A model's owner hears of it between two calls of the model. For the process, there is no such moment.
 void Account::note_shortfall(int64_t need) {
   shortfall_ = {need, RunningOperator::name()};

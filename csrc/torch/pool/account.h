@@ -83,6 +83,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void reserve_for_operator(size_t nbytes);
   // The same, for a block that a kernel is about to allocate. Returns whether the block is to be counted.
   bool reserve_block(size_t nbytes);
+  // Evicts what it can for memory that it does not count, such as a proof's.
+  void give_way(size_t nbytes);
   Shortfall take_shortfall() { return std::exchange(shortfall_, {}); }
   Peaks take_peaks() { return std::exchange(peaks_, {used()}); }
   void note_immovable();

@@ -148,7 +148,8 @@ size_t Pass::stand_in_for(const std::vector<int>& slots, const std::optional<at:
   }
   size_t nbytes = 0;
   for (const auto& [index, stand_in] : stand_ins_)
-    if (!zeros || !stand_in.is_alias_of(zeros->storage())) nbytes += stand_in.nbytes();
+    if (!zeros || stand_in.unsafeGetStorageImpl() != lazy::storage_of(*zeros).unsafeGetStorageImpl())
+      nbytes += stand_in.nbytes();
   return nbytes;
 }
 
