@@ -116,8 +116,7 @@ int64_t Account::used() const {
   return total;
 }
 
-void Account::note_immovable() {
-  if (!has_passing_address_leases()) peaks_.exposed = std::max(peaks_.exposed, exposed_bytes_);
+void Account::note_immovable_blocks() {
   int64_t blocks = block_bytes_;
   for (const auto& weak : last_resorts)
     if (const auto memory = weak.lock()) blocks -= memory->resident_bytes();
@@ -146,6 +145,7 @@ bool Account::evict_for(size_t nbytes) {
   if (spare() < 0) {
     has_run_short_ = true;
     for (const auto& cell : std::exchange(lingering, {})) try_to_take_address_back(cell);
+    if (!may_have_passing_leases()) peaks_.exposed = std::max(peaks_.exposed, exposed_bytes_);
     mover_.allow_leaving(limit_);
   }
   while (spare() < 0) {

@@ -32,8 +32,8 @@ struct Shortfall {
 // What an account has counted at the most.
 struct Peaks {
   int64_t used = 0;
-  int64_t exposed = 0;  // Between two operators, as is the next.
-  int64_t blocks = 0;
+  int64_t exposed = 0;  // While it had to make room.
+  int64_t blocks = 0;   // Between two operators.
 };
 
 class Account final : public std::enable_shared_from_this<Account>, meter::BlockWatcher {
@@ -87,7 +87,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void give_way(size_t nbytes);
   Shortfall take_shortfall() { return std::exchange(shortfall_, {}); }
   Peaks take_peaks() { return std::exchange(peaks_, {used()}); }
-  void note_immovable();
+  // Between two operators.
+  void note_immovable_blocks();
   // Raises if the count differs from what the allocator has reported. It does nothing unless audits are on.
   void audit() const;
 

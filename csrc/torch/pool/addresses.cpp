@@ -114,11 +114,7 @@ void end_addresses_of_finished_nodes() {
   });
 }
 
-bool has_passing_address_leases() {
-  for (const auto* scope = innermost_address_scope; scope; scope = scope->outer_)
-    if (!scope->leases_.empty()) return true;
-  return !leases_of_nodes.empty();
-}
+bool may_have_passing_leases() { return innermost_address_scope || torch::autograd::get_current_graph_task_id() >= 0; }
 
 AddressScope::AddressScope(Use use)
     : is_saving_(use == kSaving || is_saving()),

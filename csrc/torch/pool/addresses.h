@@ -20,8 +20,8 @@ void lease_address(const CellPtr& cell, lazy::Asker asker);
 // If no lease is left and no storage object has the address, the cell can move again.
 void try_to_take_address_back(const CellPtr& cell);
 void end_addresses_of_finished_nodes();
-// Whether this thread has any that will end with their scope or their node.
-bool has_passing_address_leases();
+// Whether this thread is in a scope or a node, with which its leases will end.
+bool may_have_passing_leases();
 
 // The leases that a thread takes while this is open end with it. Those of tensors that were made meanwhile go on, since
 // such a tensor may be an array's. It takes the pool's lock itself.
@@ -45,7 +45,6 @@ class AddressScope {
 
  private:
   friend void lease_address(const CellPtr& cell, lazy::Asker asker);
-  friend bool has_passing_address_leases();
 
   void shed_lent_pages();
 

@@ -41,7 +41,7 @@ void run_charged(Account& account, const c10::OperatorHandle& op, torch::jit::St
     auto list = result.toTensorList();
     for (size_t item = 0; item < list.size(); ++item) list.set(item, as_cell(account, list.extract(item)));
   }
-  account.note_immovable();
+  account.note_immovable_blocks();
   account.audit();
 }
 
