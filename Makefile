@@ -17,7 +17,7 @@ CPP = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 .PHONY: demo test test-cpu test-cuda gpu sanitize warnings lint format bench compile_commands.json
 
 demo: $(VENV)/ready
-	$(RUN) examples/train_gpt2.py
+	$(RUN) examples/demo.py
 
 test: test-cpu test-cuda
 

@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+from benchmarks.gpt2_in_trainer import OURS, PLAIN, THEIRS, in_a_new_process
 from benchmarks.measure import MiB, print_table
-from examples.train_gpt2 import OURS, PLAIN, THEIRS, in_a_new_process
 
 WEIGHTS = 124_439_808 * 4
 WAYS = [(PLAIN, ""), (THEIRS, ""), (OURS, "512MiB"), (OURS, "16GiB")]

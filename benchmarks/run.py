@@ -1,6 +1,7 @@
 """Unchanged programs under `torch-memkit run`, beside plain torch and a plain pager: python -m benchmarks.run
 
-With --pager it also runs the pager, and with --card each job on an emulated GPU that is too small for it.
+With --pager it also runs the pager, and with --card each job on an emulated GPU that is too small for it. With --fill
+it runs the jobs that need no download on the GPU, with batches that fill it.
 """
 
 import argparse
@@ -30,6 +31,8 @@ BUDGETS = {
 AMPLE = 16 << 10
 # On a GPU, TRL needs Triton, and the emulator is too slow for the longest context.
 NOT_EMULATED = {"sft", "dpo", "long_context"}
+NEED_DOWNLOADS = {"sft", "dpo", "contrastive"}
+FILLED_SHARE = 0.85
 MINI_BATCH = 4
 
 
@@ -88,12 +91,37 @@ def on_a_small_card(names: list[str]) -> None:
     print_table("With no budget, on an emulated GPU", ("Job", "Card MiB", "Plain", "Reserved MiB", "Bit-equal"), rows)
 
 
+def filling_the_card(names: list[str]) -> list[tuple[object, ...]]:
+    """Each job's budget grows with its batch."""
+    asking = "import json, torch; print(json.dumps(torch.cuda.mem_get_info()[0] >> 20))"
+    rows: list[tuple[object, ...]] = []
+    free = figures_of("-c", asking)
+    for name in (name for name in names if name not in NEED_DOWNLOADS):
+        job = JOBS / f"{name}.py"
+        plain = figures_of(job, JOB_SCALE="1")
+        scale = max(int(FILLED_SHARE * free / plain["reserved_mib"]), 1)
+        plain = figures_of(job, JOB_SCALE=str(scale)) if scale > 1 else plain
+        budget = BUDGETS[name] * scale
+        ours = figures_of("-m", "torch_memkit", "run", f"--budget={budget}MiB", job, JOB_SCALE=str(scale))
+        sizes = [figures["reserved_mib"] if figures else "out of memory" for figures in (plain, ours)]
+        verdict = ("", "")
+        if plain and ours:
+            verdict = f"{ours['seconds'] / plain['seconds']:.2f}×", "yes" if ours["digest"] == plain["digest"] else "NO"
+        rows.append((f"`{name}`", scale, sizes[0], budget, sizes[1], *verdict))
+        print(rows[-1], file=sys.stderr)
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="JOB", default=list(BUDGETS))
     parser.add_argument("--pager", action="store_true")
     parser.add_argument("--card", action="store_true")
+    parser.add_argument("--fill", action="store_true")
     options = parser.parse_args()
+    if options.fill:
+        header = "Job", "Batch", "Plain MiB", "Budget", "Reserved MiB", "Time", "Bit-equal"
+        return print_table("With batches that fill the GPU", header, filling_the_card(options.names))
     if options.card:
         return on_a_small_card(options.names)
     on_the_cpu(options.names, options.pager)

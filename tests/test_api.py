@@ -10,6 +10,7 @@ from expecttest import assert_expected_inline
 import torch_memkit as memkit
 from tests.support import ROOT
 from torch_memkit import cli
+from torch_memkit.budgeting import Budget
 from torch_memkit.checkpoint import CheckpointPlan
 from torch_memkit.data._prefetch import Prefetcher
 from torch_memkit.fitting import FitPlan
@@ -42,15 +43,16 @@ def usage(capsys, *command):
 
 def test_the_public_names_and_their_signatures(capsys):
     lines = [call(name, function) for name, function in FUNCTIONS.items()]
-    for kind in (CheckpointPlan, FitPlan, LoadResult, MemoryRecord, OffloadHandle, Prefetcher, ReplayReport):
+    for kind in (Budget, CheckpointPlan, FitPlan, LoadResult, MemoryRecord, OffloadHandle, Prefetcher, ReplayReport):
         lines += members(kind)
-    lines += [usage(capsys, command) for command in ("build", "doctor", "replay", "track")]
+    lines += [usage(capsys, command) for command in ("build", "doctor", "replay", "run", "track")]
     assert_expected_inline(
         "\n".join(lines),
         """\
 DataLoader(*args, device=None, **kwargs)
 allocation_stream(t)
 auto_checkpoint(model, budget, args=None, kwargs=None, *, offload=False)
+budget(size=None, *, device=None, spill_dir=None)
 collate(batch)
 empty(*size, pin_memory=False, **options)
 fit(model, budget=None, *, device=None, spill_dir=None)
@@ -80,6 +82,10 @@ pinned.reserve(size)
 pinned.set_limit(size)
 pinned.stats()
 pinned.uninstall()
+Budget.peak_bytes
+Budget.moved_bytes
+Budget.extra_flops
+Budget.remove()
 CheckpointPlan.predicted_peak
 CheckpointPlan.extra_flops
 CheckpointPlan.remove()
@@ -109,6 +115,7 @@ ReplayReport.operator_seconds
 torch-memkit build [-h]
 torch-memkit doctor [-h]
 torch-memkit replay [-h] [--lazy] [--recycle] [--device D] [--iterations N] [--json] TRACE
+torch-memkit run [-h] [--budget SIZE] [--device D] [--spill-dir DIR] (SCRIPT | -m MODULE) [ARG...]
 torch-memkit track [-h] [--dry-run] [--gpu NAME] [--steps N] [--page FILE] [--json FILE] SCRIPT [ARG...]""",
     )
 

@@ -14,7 +14,7 @@ def output_of(*arguments):
 
 
 def test_real_gpt2_trains_with_plain_torchs_losses():
-    assert "losses bit-equal: yes" in output_of("-m", "examples.train_gpt2", "--steps=2", "--length=16")
+    assert "losses bit-equal: yes" in output_of("-m", "examples.demo", "--steps=2", "--length=16")
 
 
 def test_the_torchrun_example_runs():

@@ -42,6 +42,7 @@ def all_parts() -> list[Part]:
         Part("Doctor", [*cuda, "-m", "torch_memkit", "doctor"], 90),
         Part("Real models", [*pytest, "tests/cuda/models"], 120),
         Part("CUDA tests", [*pytest, "tests/cuda", "--ignore=tests/cuda/models"], 240),
+        Part("Benchmark: run", [*cuda, "-m", "benchmarks.run", "--fill"], 240, is_timed=True),
         *(
             Part(f"Benchmark: {name}", [*cuda, "-m", f"benchmarks.{name}"], limit, is_timed=True)
             for name, limit in (("gpu_training", 120), ("transfer", 45), ("pinned", 90), ("loader", 120))

@@ -48,7 +48,7 @@ def test_a_program_sees_and_does_what_it_would_under_python(script, tmp_path, as
     program = [*(["-m", "job"] if as_module else [path]), "--budget", "x", "--", "-m", "a b"]
     options = {"input": "typed\n", "env": {**os.environ, "PYTHONPATH": str(tmp_path)}}
     theirs = finished(sys.executable, "-O", *program, **options)
-    ours = finished(sys.executable, "-u", "-O", *RUN[1:], *program, **options)
+    ours = finished(sys.executable, "-u", "-Om", *RUN[2:], *program, **options)
     assert ours.stdout == "the site has its say\n" + theirs.stdout  # Once more, for the command itself.
     assert ours.returncode == theirs.returncode == 1
     assert ours.stderr == theirs.stderr + own_lines(ours.stderr)[0] + "\n"

@@ -39,6 +39,7 @@ def _all() -> Iterator[tuple[str, Callable[[], str]]]:
     yield "extension", _extension
     yield "accelerator", _accelerator
     yield "pinned pool", _trials.pinned_pool
+    yield "run", _trials.command
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     for device in filter(None, (torch.device("cpu"), accelerator)):
         for name, trial in _trials.ON_EACH_DEVICE.items():

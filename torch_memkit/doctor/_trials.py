@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -172,6 +174,26 @@ def fit(device: torch.device) -> str:
     return "a model trained with its state moved out"
 
 
+def budget(device: torch.device) -> str:
+    if device.type not in ("cpu", "cuda"):
+        raise Unavailable("it serves the CPU and CUDA.")
+    expected = _trained_plainly(device)
+    with memkit.budget("4MiB", device=device) as handle:
+        others = [torch.full((1 << 16,), index, device=device) for index in range(16)]
+        _require_same([*_train(_model().to(device), device), others[1][0]], [*expected, torch.tensor(1).to(device)])
+    _require(handle.moved_bytes > 0 and handle.peak_bytes <= 4 << 20, f"the budget did not hold. {handle}")
+    return "a program that knows nothing of it ran within a budget"
+
+
+def command() -> str:
+    program = "import torch; print(int(sum([torch.ones(1 << 16) for _ in range(16)])[0]))"
+    code = "import sys; sys.path.append(sys.argv.pop(1)); from torch_memkit import cli; cli.main()"
+    arguments = [str(Path(memkit.__file__).parents[1]), "run", "--budget=1MiB", "--device=cpu", "-"]
+    result = subprocess.run([sys.executable, "-c", code, *arguments], input=program, capture_output=True, text=True)
+    _require(result.stdout == "16\n" and " of 1.0 MiB on cpu" in result.stderr, result.stderr[-500:])
+    return "a script was started within a budget"
+
+
 def logits(device: torch.device) -> str:
     def gradients(has_budget: bool) -> tuple[list[torch.Tensor], str]:
         torch.manual_seed(0)
@@ -247,6 +269,7 @@ ON_EACH_DEVICE: dict[str, Callable[[torch.device], str]] = {
     "auto_checkpoint": auto_checkpoint,
     "logits in pieces": logits,
     "fit": fit,
+    "budget": budget,
     "pinning": pinning,
     "streams": streams,
     "loading data": loading,

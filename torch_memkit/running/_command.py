@@ -7,6 +7,7 @@ Python's own. The budget travels in the environment, to each Python that the pro
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -52,5 +53,10 @@ def _program(script: Sequence[str], module: Sequence[str] | None) -> list[str]:
 
 def _python_flags() -> list[str]:
     """Those that this Python was started with, such as torchrun's -u."""
-    flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-    return [flag for flag in flags if flag not in ("-m", *_ISOLATING_FLAGS)]
+    flags = []
+    for word in sys.orig_argv[1 : -len(sys.argv)]:
+        is_last = re.fullmatch(r"-[a-zA-Z]*[cm]", word)  # As in -m, or -um.
+        flags.append(word[:-1] if is_last else word)
+        if is_last:
+            break
+    return [flag for flag in flags if flag not in ("-", *_ISOLATING_FLAGS)]

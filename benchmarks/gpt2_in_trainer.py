@@ -1,16 +1,14 @@
-"""Fine-tune all of GPT-2 in the transformers Trainer, with plain PyTorch and then within a budget, and compare.
+"""Fine-tune all of GPT-2 in the transformers Trainer, with plain PyTorch or within a budget, for `fit.py`.
 
 Each way runs in a process of its own, so that neither warms anything up for the other.
 """
 
-import argparse
 import contextlib
 import hashlib
 import itertools
 import multiprocessing
 import re
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -152,31 +150,3 @@ def in_a_new_process(*arguments: Any) -> Run:
         pass
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(train, *arguments).result()
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4, choices=range(1, 101), metavar="1..100")
-    parser.add_argument("--length", type=int, default=256, choices=range(16, 257), metavar="16..256")
-    parser.add_argument("--budget", default="512MiB")
-    options = parser.parse_args()
-    runs = {way: in_a_new_process(way, options.budget, options.steps, options.length) for way in (PLAIN, OURS)}
-
-    print(f"\n{runs[OURS].plan}\n\n{'':<12}{'real memory':>13}{'in the first step':>19}{'step':>9}")
-    for way, run in runs.items():
-        print(
-            f"{way:<12}{max(run.peaks[1:] or run.peaks):>9.0f} MiB{run.peaks[0]:>15.0f} MiB{run.step_seconds:>7.1f} s"
-        )
-    for way, run in runs.items():
-        print(f"{way:<12} losses: {run.losses}")
-    checks = {
-        "losses": runs[PLAIN].losses == runs[OURS].losses,
-        "weights and optimizer state": runs[PLAIN].digest == runs[OURS].digest,
-    }
-    for name, is_equal in checks.items():
-        print(f"{name} bit-equal: {'yes' if is_equal else 'NO'}")
-    return 0 if all(checks.values()) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
