@@ -40,17 +40,20 @@ def test_far_below_its_limit_nothing_moves_and_no_pass_is_recorded(monkeypatch):
     assert (handle.moved_bytes, handle.extra_flops) == (0, 0) and handle.peak_bytes > 64 * WEIGHT
 
 
-def test_activations_are_recomputed_and_the_model_stays_as_it_is():
-    def gradients(model):
+@pytest.mark.parametrize(("width", "recomputes"), [(8, True), (512, False)])
+def test_activations_are_recomputed_where_that_is_cheaper_than_moving_them(width, recomputes):
+    def gradients():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(width, width), nn.ReLU())))
         for _ in range(3):
-            model(rows(1024)).sum().backward()
+            model(torch.randn(MiB // 2 // width, width)).sum().backward()
+        assert vars(model).keys() == vars(nn.Sequential()).keys()
         return [weight.grad for weight in model.parameters()]
 
-    with memkit.budget(80 * WEIGHT) as handle:
-        actual = gradients(model := network())
-        assert vars(model).keys() == vars(network(1)).keys()
-    assert handle.extra_flops > 0
-    for ours, theirs in zip(actual, gradients(network()), strict=True):
+    with memkit.budget(20 * MiB) as handle:
+        actual = gradients()
+    assert (handle.extra_flops > 0) == recomputes and handle.peak_bytes <= 20 * MiB
+    for ours, theirs in zip(actual, gradients(), strict=True):
         assert_same(ours, theirs)
 
 
@@ -65,6 +68,21 @@ def test_logits_that_do_not_fit_are_in_pieces_from_the_first_pass():
         actual = gradient()
     assert_same(actual, gradient())
     assert handle.peak_bytes <= 48 * MiB
+
+
+def test_logits_that_an_operator_needs_whole_can_move():
+    def gradient():
+        torch.manual_seed(0)
+        teacher, student = (nn.Sequential(nn.Embedding(4096, 32), nn.Linear(32, 4096)) for _ in range(2))
+        with torch.no_grad():
+            targets = [teacher(torch.arange(256) + shift).softmax(-1) for shift in range(6)]
+        for target in targets:
+            nn.functional.kl_div(student(torch.arange(256)).log_softmax(-1), target, reduction="sum").backward()
+        return student[0].weight.grad
+
+    with within(15 * MiB), memkit.budget(15 * MiB):  # Each matrix takes 4.
+        actual = gradient()
+    assert_same(actual, gradient())
 
 
 def test_a_model_from_before_the_budget_joins_at_its_first_call():
@@ -272,4 +290,23 @@ def test_the_process_keeps_to_it():
             tensors = [torch.full((MiB,), float(index)) for index in range(200)]
             assert sum(tensors)[0] == sum(range(200))
         assert peak.bytes < 96 * MiB, peak.bytes / MiB
+    """)
+
+
+@pytest.mark.real_memory
+def test_resuming_from_a_mapped_file_into_mapped_weights_keeps_to_it(tmp_path):
+    run_python(f"""
+        from benchmarks.measure import MiB, PeakMemory
+        def build():
+            return torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(40)))
+        paths, models = [{str(tmp_path)!r} + "/" + name for name in "ab"], [build(), build()]
+        for model, path in zip(models, paths):
+            torch.save(model.state_dict(), path)
+        with memkit.budget("32MiB"), PeakMemory() as peak:
+            with torch.device("meta"):
+                model = build()
+            model.load_state_dict(torch.load(paths[0], mmap=True), assign=True)
+            model.load_state_dict(torch.load(paths[1], mmap=True))
+            assert all(map(torch.equal, model.parameters(), models[1].parameters()))
+        assert peak.bytes < 96 * MiB, peak.bytes / MiB  # Each file has 160.
     """)

@@ -50,7 +50,7 @@ def outcome(function, sample, counts=None):
             seeds = [movable_copy(torch.ones_like(tensor)) for tensor in outputs]
             evict_all((args, kwargs, outputs, seeds), counts)
             results += torch.autograd.grad(outputs, leaves, seeds, allow_unused=True) if outputs else []
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        except Exception as error:
             results.append((type(error), str(error)[:100]))
         evict_all((args, results), counts)
         values = tree_leaves((results, args, torch.get_rng_state()))
@@ -68,6 +68,9 @@ def sweep(samples_of_each):
             samples = op.sample_inputs("cpu", dtype, requires_grad=has_gradients and dtype.is_floating_point)
             for sample in itertools.islice(samples, samples_of_each if function else 0):
                 expected, total = outcome(function, sample), total + 1
+                # Its kernel notices a wrong shape by an argument's C++ address, which no boxed call keeps.
+                if function is torch.Tensor.addr_ and sample.broadcasts_input:
+                    continue
                 # A few operators, such as lstsq, do not even repeat their own results.
                 if all(outcome(function, sample, counts) != expected for _ in range(3)) and all(
                     outcome(function, sample) == expected for _ in range(20)

@@ -55,6 +55,17 @@ def before_converting(prepare: Callable[[torch.nn.Module], None]) -> contextlib.
     return assigned(torch.nn.Module, CONVERTING_METHOD, convert)
 
 
+def around_loading(around: Call) -> contextlib.AbstractContextManager[None]:
+    """`around` gets the module, its `load_state_dict`, and the arguments."""
+    original = torch.nn.Module.load_state_dict
+
+    @functools.wraps(original)
+    def load(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return around(module, functools.partial(original, module), *args, **kwargs)
+
+    return assigned(torch.nn.Module, "load_state_dict", load)
+
+
 def is_wrapper(module: torch.nn.Module) -> bool:
     """Whether it only distributes or compiles the model inside it."""
     is_parallel = isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)

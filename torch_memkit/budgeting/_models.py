@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from torch_memkit import _nested
+from torch_memkit._changes import plain_modes
 from torch_memkit._compat import autograd
 from torch_memkit._compat import modules as compat
 from torch_memkit._native import _C
@@ -147,6 +148,14 @@ class Models:
             return run_pass(driver, model, call, (args, kwargs))
         finally:
             _local.in_model = False
+
+    def take_foreign_weights(self, module: nn.Module) -> None:
+        """Before they are written. Each page of a mapped file would then become memory that nothing counts."""
+        member = _Member(module, self._device, self._account)
+        weights = (w for w in module.parameters() if not nn.parameter.is_lazy(w) and _nested.is_plain(w) and w.is_cpu)
+        with plain_modes():
+            foreign = member.movable([w for w in weights if not _C.is_lazy(w) and _C.has_foreign_memory(w)])
+            member.take(foreign, [id(weight) for weight in foreign])
 
     def take_extra_flops(self) -> int:
         with self._lock:

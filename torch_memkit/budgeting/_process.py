@@ -6,6 +6,7 @@ Budgets stack. On each device, the latest that covers it sets the limit, and all
 import contextlib
 import os
 import threading
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from torch_memkit.budgeting._terms import Terms, Totals
 from torch_memkit.fitting._defaults import PREFETCH, default_budget
 from torch_memkit.fitting._loading import own_loaded_tensors
 from torch_memkit.streams._transfer import start_engine
+from torch_memkit.weights._mapped import load_without_touching_mappings
 from torch_memkit.weights._saving import SavingPatches
 
 
@@ -96,6 +98,7 @@ def begin(terms: Terms) -> Totals:
             if not _budgets:
                 _patches.enter_context(compat.around_calls(_call_module))
                 _patches.enter_context(compat.before_converting(let_weights_join))
+                _patches.enter_context(compat.around_loading(_load_state_dict))
                 _patches.callback(own_loaded_tensors(_account_on))
             _budgets[totals] = terms
             _follow_latest()
@@ -163,3 +166,11 @@ def _call_module(module: torch.nn.Module, method: compat.Call, args: compat.Args
     device = Models.device_if_called_as_a_model(module)
     covered = None if device is None else _covered_on(device)
     return covered.models.call(module, method, args, kwargs) if covered else method(module, *args, **kwargs)
+
+
+def _load_state_dict(module: torch.nn.Module, method: compat.Call, /, *args: Any, **kwargs: Any) -> object:
+    covered = _covered_on(torch.device("cpu"))
+    if covered is None or covered.account.is_dry():
+        return method(*args, **kwargs)
+    covered.models.take_foreign_weights(module)
+    return load_without_touching_mappings(module, method, *args, **kwargs)
