@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+import resource
 import tempfile
 import warnings
 from pydoc_data.topics import topics  # The Python language reference: real text that every machine has.
@@ -23,16 +24,18 @@ transformers.logging.set_verbosity_error()
 warnings.filterwarnings("ignore", "torch-memkit found no accelerator")  # The same code serves both.
 transformers.set_seed(0)
 
+model_class, trainer_class = transformers.GPT2LMHeadModel, transformers.Trainer
+imports = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 text = transformers.AutoTokenizer.from_pretrained(MODEL)(" ".join(" ".join(topics.values()).split())).input_ids
 rows = torch.tensor(text[: options.steps * BATCH * options.length]).view(-1, options.length)
 # Attention's fused GPU kernels add up gradients in no fixed order, so two plain runs would differ too.
 config = transformers.GPT2Config.from_pretrained(MODEL, attn_implementation="eager", use_cache=False)
 with memkit.lazy_alloc():  # No storage yet, and no random numbers drawn.
-    model = transformers.GPT2LMHeadModel(config)
+    model = model_class(config)
 memkit.lazy_load(model, hf_hub_download(MODEL, "model.safetensors"))
 
 with tempfile.TemporaryDirectory() as folder:
-    trainer = transformers.Trainer(
+    trainer = trainer_class(
         model,
         transformers.TrainingArguments(
             folder,
@@ -54,5 +57,6 @@ for weight in model.parameters():
     for tensor in (weight, *trainer.optimizer.state[weight].values()):
         digest.update(tensor.detach().cpu().numpy())
 losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-reserved = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0
-print(json.dumps({"seconds": seconds, "reserved": reserved, "losses": losses, "state": digest.hexdigest()}))
+growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - imports) << 10
+memory = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else growth
+print(json.dumps({"seconds": seconds, "memory": memory, "losses": losses, "state": digest.hexdigest()}))

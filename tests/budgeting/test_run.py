@@ -64,7 +64,9 @@ def test_the_summary_has_the_peak_and_what_moved(script, first):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signals_reach_the_program_which_can_still_save(script, tmp_path, number):
-    path = script(f"""{TOO_MUCH}try:
+    path = script(f"""{TOO_MUCH}import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+try:
     print(flush=True)
     while True:
         sum(tensors)

@@ -66,9 +66,11 @@ def test_what_is_loaded_shares_memory_as_it_did_when_it_was_saved():
 
 def test_torch_is_as_it_was_once_the_last_budget_has_ended():
     run_python("""
+        import torch_memkit._compat.saving
         owners = torch.Tensor, torch.UntypedStorage, torch.nn.Parameter, torch._utils, torch.serialization
         def functions():
             return [{k: v for k, v in vars(owner).items() if callable(v)} for owner in owners]
+        torch_memkit._compat.saving.open_files_late()  # This one is for good.
         before = functions()
         plans = [memkit.fit(torch.nn.Linear(2, 2)) for _ in range(2)]
         plans[0].remove()

@@ -201,6 +201,7 @@ BY_TOOL["fit"] = (
         *BY_TOOL["weights"][0],
         *BY_TOOL["auto_checkpoint"][0],
         names(
+            "_utils._rebuild_tensor",
             "optim.Optimizer._process_value_according_to_param_policy",
             "nn.parallel.DistributedDataParallel._get_active_ddp_module",
         ),

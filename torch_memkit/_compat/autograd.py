@@ -48,7 +48,7 @@ def saved_tensor_hooks_are_free() -> bool:
 
 def is_transforming() -> bool:
     """Under `torch.func` or a dispatch mode, the tensors that a model holds may stand for others."""
-    return torch._C._are_functorch_transforms_active() or is_in_torch_dispatch_mode()  # type: ignore[attr-defined]
+    return torch._C._are_functorch_transforms_active() or is_in_torch_dispatch_mode()
 
 
 def in_backward() -> bool:

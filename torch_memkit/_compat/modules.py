@@ -30,7 +30,7 @@ def around_calls(around: Callable[[torch.nn.Module, Call, Args, Kwargs], object]
     original, is_open = torch.nn.Module._call_impl, True
 
     def _call_impl(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not is_open or eval_frame.get_eval_frame_callback() is not None:  # type: ignore[attr-defined]
+        if torch.compiler.is_compiling() or not is_open or eval_frame.get_eval_frame_callback() is not None:
             return original(self, *args, **kwargs)
         return around(self, original, args, kwargs)
 

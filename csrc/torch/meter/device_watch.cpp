@@ -1,5 +1,6 @@
 #include "torch/meter/device_watch.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <cxxabi.h>
@@ -141,7 +142,9 @@ bool attach() try {
 }  // namespace
 
 bool attach_to_cuda() {
-  if (device_watches.modelled) return true;
+  if (device_watches.modelled || device_watches.attached) return true;
+  // What is left of a dry run may ask before CUDA has started, or where it never will.
+  if (!at::detail::getCUDAHooks().isBuilt() || !c10::getDeviceAllocator(c10::kCUDA)->initialized()) return false;
   static const bool attached = attach();
   return attached;
 }
