@@ -154,4 +154,9 @@ void* ScratchExtent::map(bool shared) const {
   return pages;
 }
 
+void ScratchExtent::map_privately_over(void* pages) const noexcept {
+  const int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+  if (mmap(pages, size_, PROT_READ | PROT_WRITE, flags, file_->descriptor_, offset_) == MAP_FAILED) std::terminate();
+}
+
 }  // namespace memkit

@@ -55,7 +55,8 @@ class ScratchFile : public std::enable_shared_from_this<ScratchFile> {
   std::map<std::pair<uint64_t, uint64_t>, std::vector<Span>> dropped_;  // By the forks (after, until] that saw them.
 };
 
-// Each byte is written once, and then only read. It gives its room back when it dies.
+// Each byte is written once, and then only read, unless nothing else can see the extent. It gives its room back when it
+// dies.
 class ScratchExtent {
  public:
   ScratchExtent(std::shared_ptr<ScratchFile> file, int64_t offset, size_t size, uint64_t forks_before)
@@ -68,6 +69,9 @@ class ScratchExtent {
   // The page cache's own pages, at no copy, for `munmap` to give back. Unless they are `shared`, writes to them are
   // private.
   void* map(bool shared = false) const;
+  // In the place of a shared mapping. That takes no more of anything, so it does not fail.
+  void map_privately_over(void* pages) const noexcept;
+  bool may_be_seen_by_another_process() const { return forks_before_ != forks::count(); }
 
  private:
   const std::shared_ptr<ScratchFile> file_;

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include "core/borrowed_pages.h"
 #include "core/forks.h"
 #include "torch/locks.h"
 #include "torch/pinned/host_allocator.h"
@@ -15,6 +16,7 @@ void before() {
   forks::lock.lock();
   locks::watchers.lock();
   locks::arena.lock();
+  BorrowedPages::before_fork();
   forks::before_fork();
 }
 
@@ -26,6 +28,7 @@ void release() {
 
 void in_parent() {
   forks::after_fork(/*in_child=*/false);
+  BorrowedPages::after_fork(/*in_child=*/false);
   release();
 }
 
@@ -33,6 +36,7 @@ void in_child() {
   for (auto* lock : locks::kReentrant) lock->abandon();
   pinned::abandon_pool();
   forks::after_fork(/*in_child=*/true);
+  BorrowedPages::after_fork(/*in_child=*/true);
   release();
 }
 

@@ -83,7 +83,7 @@ class Budget:
 
     def __repr__(self) -> str:
         totals = self._current()
-        if not totals.peak:
+        if not totals.peak and not totals.overflowed:
             return f"No tensor was made on {self._terms.device}."
         peak, limit = format_size(totals.peak), format_size(totals.limit)
         lines = [
@@ -91,6 +91,11 @@ class Budget:
             f"Moved {format_size(totals.moved)}, wrote {format_size(totals.written)} to disk, "
             f"and recomputed {totals.extra_flops / 1e9:,.1f} GFLOP."
         ]
+        if totals.overflowed:
+            place = "a file" if self._terms.device.type == "cpu" else "the host's memory"
+            names = [f"{name or 'other code'} ({format_size(size)})" for name, size in totals.overflowed.most_common(3)]
+            more = f" and {len(totals.overflowed) - 3} more" if len(totals.overflowed) > 3 else ""
+            lines.append(f"Too large for the budget, and so run on {place}, which is slow: {', '.join(names)}{more}.")
         if totals.exposed > totals.limit // _WORTH_NAMING:
             names = sorted(totals.stuck, key=totals.stuck.__getitem__, reverse=True)[:3]
             lines.append(

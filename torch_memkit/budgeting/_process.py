@@ -17,7 +17,7 @@ from torch_memkit._device import ExpandableSegments
 from torch_memkit._native import _C
 from torch_memkit.budgeting._models import Models, let_weights_join
 from torch_memkit.budgeting._terms import Terms, Totals
-from torch_memkit.fitting._defaults import PREFETCH, default_budget
+from torch_memkit.fitting._defaults import PREFETCH, SHARE_OF_FREE, default_budget
 from torch_memkit.fitting._loading import own_loaded_tensors
 from torch_memkit.streams._transfer import start_engine
 from torch_memkit.weights._mapped import load_without_touching_mappings
@@ -49,9 +49,9 @@ class _Covered:
         self.follow(terms)
 
     def follow(self, terms: Terms) -> None:
-        """A size that the user has given is a law. Past a default one, the device itself is the judge."""
+        """A size that the user has given is a law. Under a default one, an operator may take all that is free."""
         self.terms, self.models.folder = terms, terms.folder
-        self.account.set_terms(folder=terms.folder, refuses_operators=terms.limit is not None)
+        self.account.set_terms(folder=terms.folder, ceiling=terms.limit or int(self._default / SHARE_OF_FREE))
         self.account.set_limit(terms.limit or self._default, may_rise=False)
         self.account.take_peaks()
 
@@ -62,6 +62,7 @@ class _Covered:
             self.account.bytes_written_to_disk(),
         )
         flops, stuck = self.models.take_extra_flops(), self.models.stuck()
+        overflowed = self.account.take_overflowed_operators()
         for totals, terms in budgets.items():
             totals.limit, totals.peak = max(totals.limit, terms.limit or self._default), max(totals.peak, peaks.used)
             totals.exposed, totals.blocks = max(totals.exposed, peaks.exposed), max(totals.blocks, peaks.blocks)
@@ -69,6 +70,7 @@ class _Covered:
             totals.written += written - self._written
             totals.extra_flops += flops
             totals.stuck |= stuck
+            totals.overflowed.update(overflowed)
         self._moved, self._written = moved, written
 
     def close(self) -> None:

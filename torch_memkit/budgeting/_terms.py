@@ -1,5 +1,6 @@
 """What a budget of the process asks for, and what has happened under it."""
 
+import collections
 import dataclasses
 from typing import NamedTuple
 
@@ -28,3 +29,5 @@ class Totals:
     exposed: int = 0
     blocks: int = 0
     stuck: dict[str, int] = dataclasses.field(default_factory=dict)  # Of the models' state, by name.
+    # The bytes that operators have had outside the device's memory, by their names. Outside any, the name is empty.
+    overflowed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)

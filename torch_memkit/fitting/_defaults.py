@@ -12,13 +12,13 @@ from torch_memkit._warn import warn
 
 PREFETCH = 8
 # Of what is free. Real memory may exceed a budget by 15%, and libraries take some of their own.
-_SHARE_OF_FREE, _LIBRARIES = 0.8, 256 << 20
+SHARE_OF_FREE, _LIBRARIES = 0.8, 256 << 20
 
 
 def default_budget(device: torch.device, own_bytes: int) -> int:
     """`own_bytes` are those that the model's weights take there already."""
     free = share_of_free(device) + own_bytes
-    return int(_SHARE_OF_FREE * max(free - _LIBRARIES, free // 2))
+    return int(SHARE_OF_FREE * max(free - _LIBRARIES, free // 2))
 
 
 def spill_folder(spill_dir: str | os.PathLike[str] | None) -> bytes:

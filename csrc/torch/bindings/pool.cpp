@@ -111,13 +111,15 @@ void bind_account(py::module_& module) {
       .def("is_short_of", [](Account& account, size_t more) { return pool::Lock(), account.is_short_of(more); })
       .def(
           "set_terms",
-          [](Account& account, std::string folder, bool refuses_operators) {
+          [](Account& account, std::string folder, int64_t ceiling) {
             pool::Lock lock;
             account.mover().set_folder(std::move(folder));
-            account.refuses_operators = refuses_operators;
+            account.overflow().set_ceiling(ceiling);
             account.has_warned = false;
           },
-          py::kw_only(), "folder"_a, "refuses_operators"_a)
+          py::kw_only(), "folder"_a, "ceiling"_a)
+      .def("take_overflowed_operators",
+           [](Account& account) { return pool::Lock(), account.overflow().take_operators(); })
       .def("take_peaks",
            [](Account& account) {
              const auto peaks = locked(&Account::take_peaks)(account);
@@ -153,7 +155,8 @@ void bind_account(py::module_& module) {
           "make_cell_of",
           [](Account& account, const at::Tensor& whole) {
             pool::Lock lock;
-            account.reserve(lazy::storage_of(whole).nbytes());
+            // The process's account has made room already, when the memory was allocated.
+            if (!account.options().covers_process) account.reserve(lazy::storage_of(whole).nbytes());
             const auto& real = lazy::storage_of(whole);
             const c10::Storage taken(c10::Storage::use_byte_size_t{}, real.nbytes(),
                                      real.set_data_ptr({nullptr, real.device()}));

@@ -21,7 +21,10 @@ Allocate torchs_allocate = nullptr;
 c10::DeviceType accelerator_type{};
 
 c10::DataPtr allocate_after_making_room(c10::Allocator* allocator, size_t nbytes) {
-  if (nbytes > 0) Payer::tell_this_threads(c10::impl::VirtualGuardImpl(accelerator_type).getDevice(), nbytes);
+  if (nbytes == 0) return torchs_allocate(allocator, nbytes);
+  const auto device = c10::impl::VirtualGuardImpl(accelerator_type).getDevice();
+  if (const auto loan = Payer::tell_this_threads(device, nbytes))
+    return c10::InefficientStdFunctionContext::makeDataPtr(loan.get(), [loan](void*) {}, device);
   return torchs_allocate(allocator, nbytes);
 }
 

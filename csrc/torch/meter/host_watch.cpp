@@ -65,13 +65,32 @@ bool free_in_arena(void* block) {
 
 thread_local BeforeHostAllocation* before_allocation = nullptr;
 thread_local Payer* payer = nullptr;
-std::atomic<void (*)(c10::Device, size_t)> payer_of_all = nullptr;
+std::atomic<Loan (*)(c10::Device, size_t)> payer_of_all = nullptr;
 
 // A pass first drops what it can recompute, since that may save the pool from moving anything.
-void before_allocating(size_t nbytes) {
-  if (nbytes == 0 || wants_arena) return;
+Loan before_allocating(size_t nbytes) {
+  if (nbytes == 0 || wants_arena) return {};
   make_room_on_this_thread(nbytes);
-  Payer::tell_this_threads(c10::kCPU, nbytes);
+  return Payer::tell_this_threads(c10::kCPU, nbytes);
+}
+
+auto& loans = *new std::unordered_map<void*, Loan>;  // Under `locks::arena`.
+std::atomic<bool> has_loans = false;
+
+void* keep_loan(const Loan& loan) {
+  std::lock_guard lock(locks::arena);
+  loans[loan.get()] = loan;
+  has_loans = true;
+  return loan.get();
+}
+
+// The loan dies outside the lock.
+Loan take_loan(void* block) {
+  if (!has_loans) return {};
+  std::lock_guard lock(locks::arena);
+  auto found = loans.extract(block);
+  has_loans = !loans.empty();
+  return found ? std::move(found.mapped()) : nullptr;
 }
 
 void announce(void* block, size_t nbytes) {
@@ -93,7 +112,7 @@ class WatchedAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t nbytes) override {
-    before_allocating(nbytes);
+    if (const auto loan = before_allocating(nbytes)) return {loan.get(), keep_loan(loan), &release, c10::kCPU};
     void* block = allocate_in_arena(nbytes);
     if (!block) block = inner->allocate(nbytes).release_context();
     announce(block, nbytes);
@@ -105,6 +124,7 @@ class WatchedAllocator final : public c10::Allocator {
 
  private:
   static void release(void* block) {
+    if (take_loan(block)) return;
     report_freed(block);
     if (!free_in_arena(block)) inner->raw_deallocate(block);
   }
@@ -179,12 +199,13 @@ void make_room_on_this_thread(size_t nbytes, Giving giving) {
 Payer::Payer() : outer_(std::exchange(payer, this)) {}
 Payer::~Payer() { payer = outer_; }
 
-void Payer::tell_this_threads(c10::Device device, size_t nbytes) {
-  if (payer) payer->reserve(device, nbytes);
-  if (const auto reserve = payer_of_all.load()) reserve(device, nbytes);
+Loan Payer::tell_this_threads(c10::Device device, size_t nbytes) {
+  if (auto loan = payer ? payer->reserve(device, nbytes) : nullptr) return loan;
+  const auto reserve = payer_of_all.load();
+  return reserve ? reserve(device, nbytes) : nullptr;
 }
 
-void Payer::tell_of_all_threads(void (*reserve)(c10::Device, size_t)) { payer_of_all = reserve; }
+void Payer::tell_of_all_threads(Loan (*reserve)(c10::Device, size_t)) { payer_of_all = reserve; }
 
 BeforeHostAllocation::BeforeHostAllocation() : outer_(std::exchange(before_allocation, this)) {}
 BeforeHostAllocation::~BeforeHostAllocation() { before_allocation = outer_; }

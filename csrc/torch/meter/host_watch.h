@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace memkit::meter {
 
@@ -67,19 +68,23 @@ class BeforeHostAllocation {
   BeforeHostAllocation* outer_;
 };
 
+// Memory that is to be used in the place of the allocator's, for as long as this lives. No watcher hears of it.
+using Loan = std::shared_ptr<void>;
+
 // While it lives, `reserve` is called before each of this thread's allocations on the CPU, and on each accelerator
-// for which `hear_before_device_allocations` has been called. It may raise, and then nothing is allocated.
+// for which `hear_before_device_allocations` has been called. It may raise, and then nothing is allocated. It
+// returns null if the allocator is to be asked.
 class Payer {
  public:
   Payer(const Payer&) = delete;
-  static void tell_this_threads(c10::Device device, size_t nbytes);
+  static Loan tell_this_threads(c10::Device device, size_t nbytes);
   // `reserve` is called in the same way on every thread, after that thread's payer. Null ends that.
-  static void tell_of_all_threads(void (*reserve)(c10::Device device, size_t nbytes));
+  static void tell_of_all_threads(Loan (*reserve)(c10::Device device, size_t nbytes));
 
  protected:
   Payer();
   ~Payer();
-  virtual void reserve(c10::Device device, size_t nbytes) = 0;
+  virtual Loan reserve(c10::Device device, size_t nbytes) = 0;
 
  private:
   Payer* const outer_;

@@ -23,8 +23,6 @@
 namespace memkit::pieces {
 namespace {
 
-constexpr int64_t kFewRows = 16;  // A product with no more reads its matrix once, as fast as memory allows.
-
 size_t misalignment_of(const at::Tensor& tensor) {
   const auto* lazy = lazy::LazyStorage::of(tensor);
   return !tensor.is_cpu() ? 0 : lazy ? lazy->misalignment() : lazy::misalignment_of(tensor.storage());
@@ -37,17 +35,16 @@ std::string describe(const at::Tensor& tensor) {
                   ";");
 }
 
-at::Tensor borrow(Geometry geometry, c10::Device device, size_t misalignment, const std::string& folder,
-                  bool is_read_once = false) {
+at::Tensor borrow(Geometry geometry, c10::Device device, size_t misalignment, const std::string& folder) {
   geometry.offset %= lazy::kAlignment;
   const size_t nbytes = geometry.footprint().end;
   if (const auto account = pool::process_account(device)) pool::Lock(), account->give_way(nbytes);
-  return geometry.over(device.is_cpu() ? tiers::Engine::borrow_pages(nbytes, misalignment, folder, is_read_once)
+  return geometry.over(device.is_cpu() ? tiers::Engine::borrow_pages(nbytes, misalignment, folder)
                                        : lazy::allocate(nbytes, device));
 }
 
-at::Tensor borrow_like(const at::Tensor& tensor, const std::string& folder, bool is_read_once = false) {
-  return borrow(Geometry::of(tensor), tensor.device(), misalignment_of(tensor), folder, is_read_once);
+at::Tensor borrow_like(const at::Tensor& tensor, const std::string& folder) {
+  return borrow(Geometry::of(tensor), tensor.device(), misalignment_of(tensor), folder);
 }
 
 // An expanded tensor can be written only once along each dimension that repeats.
@@ -136,7 +133,7 @@ bool Product::splits_exactly(Split split, const Blocks& blocks, bool copies_bloc
                               describe(b), beta.toDouble(), ";", alpha.toDouble(), ";");
   return prove(claim, a.device(), [&] {
     const Product trial{bias.defined() ? borrow_like(bias, folder) : bias, borrow_like(a, folder),
-                        borrow_like(b, folder, a.size(0) <= kFewRows), beta, alpha};
+                        borrow_like(b, folder), beta, alpha};
     if (bias.defined()) {
       const auto own = without_repeats(trial.bias);
       own.copy_(wide_numbers(own.numel(), own.scalar_type(), 0));

@@ -4,7 +4,6 @@
 #include "torch/meter/device_watch.h"
 #include "torch/modes.h"
 #include "torch/pool/addresses.h"
-#include "torch/pool/lease.h"
 #include "torch/pool/lock.h"
 #include "torch/pool/process.h"
 #include "torch/pool/scope.h"
@@ -116,11 +115,15 @@ int64_t Account::used() const {
   return total;
 }
 
-void Account::note_immovable_blocks() {
-  int64_t blocks = block_bytes_;
+int64_t Account::evictable_block_bytes() const {
+  int64_t total = 0;
   for (const auto& weak : last_resorts)
-    if (const auto memory = weak.lock()) blocks -= memory->resident_bytes();
-  peaks_.blocks = std::max(peaks_.blocks, blocks);
+    if (const auto memory = weak.lock()) total += memory->resident_bytes();
+  return std::min<int64_t>(total, block_bytes_);
+}
+
+void Account::note_immovable_blocks() {
+  peaks_.blocks = std::max(peaks_.blocks, block_bytes_ - evictable_block_bytes());
 }
 
 bool Account::evict_one() {
@@ -194,22 +197,9 @@ void Account::note_shortfall(int64_t need) {
                "tensors whose addresses other code has.");
 }
 
-void Account::reserve_for_operator(size_t nbytes) {
-  if (refuses_operators && !is_closed_ && used() + int64_t(nbytes) > limit_ && !AddressScope::is_saving()) {
-    const int64_t need = Lease::resident_bytes_of_this_thread(*this) + nbytes;
-    const auto name = RunningOperator::name();
-    // Accelerate and Lightning know this error by torch's own words.
-    TORCH_CHECK_WITH(OutOfMemoryError, need <= limit_, "the budget of ", limit_, " bytes on ", device_,
-                     " is too small: ", name.empty() ? "one tensor" : name, " needs at least ", need, " bytes (",
-                     (need >> 20) + 1, " MiB) at once. It counts as \"",
-                     device_.is_cpu() ? "DefaultCPUAllocator: can't allocate memory" : "CUDA out of memory", "\".");
-  }
-  reserve(nbytes);
-}
-
 bool Account::reserve_block(size_t nbytes) {
   if (nbytes != options_.product_workspace || may_rise_ || !RunningOperator::may_multiply_matrices()) {
-    reserve_for_operator(nbytes);
+    reserve(nbytes);
     return true;
   }
   int64_t leased = 0;

@@ -20,6 +20,7 @@
 #include "torch/meter/host_watch.h"
 #include "torch/pool/adviser.h"
 #include "torch/pool/audit.h"
+#include "torch/pool/overflow.h"
 
 namespace memkit::pool {
 
@@ -59,6 +60,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   tiers::Mover& mover() { return mover_; }
   const tiers::Mover& mover() const { return mover_; }
   Adviser& adviser() { return adviser_; }
+  Overflow& overflow() { return overflow_; }
 
   // account.cpp
 
@@ -76,11 +78,11 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   }
   // Whether it has ever had to make room.
   bool has_run_short() const { return has_run_short_; }
+  // Of the blocks, those that belong to the `last_resorts`.
+  int64_t evictable_block_bytes() const;
   int64_t exposed_bytes() const { return exposed_bytes_; }
   // Evicts until `nbytes` more fit, or notes a shortfall. Raises if a tier has no room, and then nothing is lost.
   void reserve(size_t nbytes);
-  // The same, for more operands of this thread's operator, or for memory that it allocates. See `refuses_operators`.
-  void reserve_for_operator(size_t nbytes);
   // The same, for a block that a kernel is about to allocate. Returns whether the block is to be counted.
   bool reserve_block(size_t nbytes);
   // Evicts what it can for memory that it does not count, such as a proof's.
@@ -137,8 +139,6 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   std::vector<CellPtr> lingering;
   std::vector<std::weak_ptr<Evictable>> last_resorts;
   bool has_warned = false;
-  // An operator that exceeds the limit by itself raises, before it has changed anything.
-  bool refuses_operators = false;
 
  private:
   friend class Claim;
@@ -157,7 +157,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset = 0);
   void release_memory(const CellPtr& cell);
   CellPtr add_cell(const c10::Storage& storage, tiers::Buffer buffer);
-  void add_resident_cell(const c10::Storage& storage, const c10::Storage& real);
+  void add_cell_over(const c10::Storage& storage, const c10::Storage& real);
   void take_from_other_account(const CellPtr& cell);
   void remove(const CellPtr& cell);
 
@@ -165,6 +165,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   Options options_;
   tiers::Mover mover_;
   Adviser adviser_;
+  Overflow overflow_{*this};
   std::optional<meter::ArenaUse> arena_;
   std::optional<Audit> audit_;
   std::atomic<std::thread::id> allocating_thread_;  // For the audit: the thread that is allocating a cell's memory.

@@ -85,7 +85,7 @@ void lease_address(const CellPtr& cell, lazy::Asker asker) {
   } else {
     lease->lasts_with_its_tensor = true;
   }
-  if (is_saving && is_new && cell->place == Cell::Place::kLent && cell->size >= kSmallestShedCell &&
+  if (is_saving && is_new && cell->place == Cell::Place::kLent && cell->lent_pages && cell->size >= kSmallestShedCell &&
       account->device().is_cpu()) {
     scope->lent_.emplace_back(cell, cell->lent_pages);
     if (!scope->shedding_) scope->shed_lent_pages();

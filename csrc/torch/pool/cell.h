@@ -7,6 +7,7 @@
 #include <list>
 #include <thread>
 
+#include "core/borrowed_pages.h"
 #include "torch/lazy/tensor.h"
 #include "torch/tiers/mover.h"
 
@@ -47,7 +48,9 @@ struct Cell : lazy::Contents {
   // While it is exposed or lent.
   const void *address = nullptr, *allocation = nullptr;  // To tell whether the storage still has that memory.
   bool may_be_written = false;
-  c10::Storage lent_pages;  // On the CPU, the mapping of its home.
+  c10::Storage lent_pages;                        // On the CPU, the mapping of its home.
+  std::shared_ptr<BorrowedPages> borrowed_pages;  // In its place, if the cell has no room even while it is used.
+  bool has_overflowed = false;
   // While a GPU's tensor is being saved, the addresses that stand for its own. They can only be compared.
   std::shared_ptr<void> stand_in;
 

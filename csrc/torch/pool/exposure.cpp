@@ -29,7 +29,7 @@ c10::DataPtr owning_pointer(const c10::Storage& memory, void* address, c10::Devi
 void expose_on_device(const CellPtr& cell) {
   auto& buffer = cell->buffer;
   const auto device = cell->account->device();
-  const Lease lease({{cell}});
+  const auto lease = Lease::on_device(cell);
   // The taker may use the memory on any stream.
   buffer.arrival.wait();
   buffer.arrival = {};
@@ -84,10 +84,34 @@ c10::DataPtr pinned_home(Cell& cell) {
   return address ? owning_pointer(home.value->bytes, address, device) : c10::DataPtr();
 }
 
-bool lend(const CellPtr& cell) try {
+bool has_shared_pages(const Cell& cell) { return cell.borrowed_pages && !cell.borrowed_pages->is_private(); }
+
+// Pages that were borrowed for reading may be of a home that others have too.
+void allow_writes(Cell& cell) {
+  if (!std::exchange(cell.may_be_written, true) && cell.borrowed_pages) cell.borrowed_pages->make_private();
+}
+
+bool is_home_its_own(const Cell& cell) {
+  const auto& value = cell.buffer.home.value;
+  return value.use_count() == 1 && value->extent.use_count() == 1 && !value->extent->may_be_seen_by_another_process();
+}
+
+// Writes reach the home itself.
+c10::DataPtr borrowed_pages_of_home(Cell& cell, bool may_be_written) {
+  if (!cell.buffer.home.value->extent || (may_be_written && !is_home_its_own(cell))) move_home_to_a_scratch_file(cell);
+  cell.buffer.home.written.wait();
+  const auto& value = *cell.buffer.home.value;
+  const auto pages = cell.borrowed_pages =
+      std::make_shared<BorrowedPages>(value.extent, value.misalignment + cell.size);
+  return c10::InefficientStdFunctionContext::makeDataPtr(
+      pages->data() + value.misalignment, [pages](void*) {}, c10::kCPU);
+}
+
+bool lend(const CellPtr& cell, c10::function_ref<c10::DataPtr(Cell&)> on_the_cpu) try {
   if (cell->leases > 0) return false;
   cell->account->evict(cell);
-  auto memory = cell->account->device().is_cpu() ? pages_of_home(*cell) : pinned_home(*cell);
+  if (!cell->buffer.home.value) return false;
+  auto memory = cell->account->device().is_cpu() ? on_the_cpu(*cell) : pinned_home(*cell);
   if (!memory) return false;
   give_to_storage(cell, std::move(memory), Place::kLent);
   return true;
@@ -97,14 +121,25 @@ bool lend(const CellPtr& cell) try {
 
 }  // namespace
 
+bool lend_without_room(const CellPtr& cell, bool may_be_written) {
+  if (cell->stand_in || !cell->storage()) return false;
+  if (!lend(cell, [&](Cell& lent) { return borrowed_pages_of_home(lent, may_be_written); })) return false;
+  cell->account->mover().count_use_in_place(cell->buffer.home, may_be_written);
+  cell->may_be_written = may_be_written;
+  return cell->has_overflowed = true;
+}
+
 void take_address_back(const CellPtr& cell, lazy::LazyStorage& storage) {
   Account& account = *cell->account;
   auto& buffer = cell->buffer;
   const bool is_written = std::exchange(cell->may_be_written, false);
   cell->address = cell->allocation = nullptr;
   cell->lent_pages = {};
-  if (cell->place == Place::kLent && (!account.device().is_cpu() || !is_written)) {
-    // A GPU's kernels have written the home itself.
+  const bool is_home_written = !account.device().is_cpu() || has_shared_pages(*cell);
+  cell->borrowed_pages = {};
+  // The pinned pool does not know of kernels.
+  if (std::exchange(cell->has_overflowed, false)) tiers::Transfer::end_of(current_stream(account.device())).wait();
+  if (cell->place == Place::kLent && (is_home_written || !is_written)) {
     if (is_written) buffer.home.written = tiers::Transfer::end_of(current_stream(account.device()));
     storage.drop_bytes();
     return account.set_place(cell, Place::kAbsent);
@@ -138,20 +173,25 @@ void expose(const CellPtr& cell, Exposure wanted) {
     take_address_back(cell, *storage);
   if (!cell->has_address_out()) {
     catch_up(*cell);
-    if (!wanted.may_be_lent || !lend(cell)) expose_on_device(cell);
+    const bool overflows = !wanted.must_be_on_device && cell->account->overflow().is_needed_for(cell->size);
+    if (!(overflows && lend_without_room(cell, wanted.may_be_written)) &&
+        !(wanted.may_be_lent && lend(cell, &pages_of_home)))
+      expose_on_device(cell);
   }
-  cell->may_be_written |= wanted.may_be_written;
+  if (wanted.must_be_on_device && cell->borrowed_pages) cell->borrowed_pages->make_private();
+  if (wanted.may_be_written) allow_writes(*cell);
 }
 
 void use_where_it_lies(const CellPtr& cell, bool writes) {
-  cell->may_be_written |= writes;
+  if (writes) allow_writes(*cell);
   // The operator brings the pages of a lent file into memory.
   if (takes_room_when_used(*cell)) cell->account->set_place(cell, Place::kExposed);
   if (cell->place == Place::kExposed) cell->account->mover().use(cell->buffer, current_stream(cell->account->device()));
 }
 
 bool takes_room_when_used(const Cell& cell) {
-  return cell.place == Place::kAbsent || (cell.place == Place::kLent && cell.account->device().is_cpu());
+  return cell.place == Place::kAbsent ||
+         (cell.place == Place::kLent && cell.account->device().is_cpu() && !has_shared_pages(cell));
 }
 
 bool has_other_memory(const Cell& cell) {

@@ -14,7 +14,9 @@ struct Exposure {
 
 // Gives the cell's storage memory that the storage owns.
 void expose(const CellPtr& cell, Exposure wanted);
-// Undoes that. The cell is resident or absent again.
+// Lends it so that using it takes no room either. Returns false if there is no such memory.
+bool lend_without_room(const CellPtr& cell, bool may_be_written);
+// Undoes either. The cell is resident or absent again.
 void take_address_back(const CellPtr& cell, lazy::LazyStorage& storage);
 
 // Must come before an operator on a cell that is exposed or lent.

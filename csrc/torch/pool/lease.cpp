@@ -28,16 +28,19 @@ void reserve_for_absent_cells(const Lease::Items& items) {
   std::unordered_set<const Cell*> seen;
   for (const auto& [cell, writes] : items)
     if (takes_room_when_used(*cell) && seen.insert(cell.get()).second) missing[cell->account.get()] += cell->size;
-  for (const auto& [account, nbytes] : missing) account->reserve_for_operator(nbytes);
+  for (const auto& [account, nbytes] : missing) account->reserve(nbytes);
 }
 
 }  // namespace
 
-Lease::Lease(const Items& items) : Lease(items, /*fetches=*/true) {}
+Lease::Lease(const Items& items) : Lease(items, kWhereThereIsRoom) {}
 
-Lease Lease::without_fetching(const std::vector<CellPtr>& cells) { return {items_of(cells), /*fetches=*/false}; }
+Lease Lease::without_fetching(const std::vector<CellPtr>& cells) { return {items_of(cells), kNone}; }
 
-Lease::Lease(const Items& items, bool fetches) : outer_(latest_lease) {
+Lease Lease::on_device(const CellPtr& cell) { return {{{cell}}, kToDevice}; }
+
+Lease::Lease(const Items& items, Fetching fetching) : outer_(latest_lease) {
+  const bool fetches = fetching != kNone;
   if (std::ranges::none_of(items, [](const Item& item) { return bool(item.cell); })) return;
   Lock lock;
   for (const auto& [cell, writes] : items) {
@@ -45,6 +48,10 @@ Lease::Lease(const Items& items, bool fetches) : outer_(latest_lease) {
     if (has_other_memory(*cell)) cell->account->let_go(cell);
     catch_up(*cell);
   }
+  for (const Account* earlier = nullptr; const auto& [cell, writes] : items)
+    if (fetching == kWhereThereIsRoom && cell && cell->account &&
+        std::exchange(earlier, cell->account.get()) != cell->account.get())
+      cell->account->overflow().lend_operands(items);
   for (const auto& item : items) {
     if (!item.cell || !item.cell->account) continue;
     items_.push_back(item);
@@ -79,6 +86,7 @@ void Lease::end() noexcept {
       cell->account->let_go(cell);
     } else {
       restore_stand_in(*cell);
+      if (cell->has_overflowed) report_end_of_address_leases(cell);
     }
   }
 }

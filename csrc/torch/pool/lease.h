@@ -19,6 +19,8 @@ class Lease {
 
   // Brings the cells up to date, makes room for them and fetches them. It takes the pool's lock itself.
   explicit Lease(const Items& items);
+  // The same, but the cell is never lent for want of room.
+  static Lease on_device(const CellPtr& cell);
   // Only keeps the cells from being evicted, and makes room for them. The caller brings each one in.
   static Lease without_fetching(const std::vector<CellPtr>& cells);
   Lease(const Lease&) = delete;
@@ -30,7 +32,9 @@ class Lease {
   static int64_t resident_bytes_of_this_thread(const Account& account);
 
  private:
-  Lease(const Items& items, bool fetches);
+  enum Fetching { kNone, kToDevice, kWhereThereIsRoom };
+
+  Lease(const Items& items, Fetching fetching);
   void end() noexcept;
 
   Items items_;

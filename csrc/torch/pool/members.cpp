@@ -53,16 +53,21 @@ c10::Storage Account::make_cell_of(const c10::Storage& real) {
   const size_t misalignment = device_.is_cpu() ? lazy::misalignment_of(real) : 0;
   auto storage = lazy::LazyStorage::provided_by(Pool::of(device_), nbytes, device_, misalignment);
   if (mover_.is_dry()) dry_run::add_flags(lazy::bytes_of(storage), dry_run::add_flags(lazy::bytes_of(real), 0));
-  add_resident_cell(storage, real);
+  add_cell_over(storage, real);
   return storage;
 }
 
 void Account::adopt(lazy::LazyStorage& storage, const c10::Storage& real) {
   if (lazy::RecipeLock nothing_is_being_computed; true) storage.hand_over(Pool::of(device_), storage.value());
-  add_resident_cell(c10::Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage)), real);
+  add_cell_over(c10::Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage)), real);
 }
 
-void Account::add_resident_cell(const c10::Storage& storage, const c10::Storage& real) {
+void Account::add_cell_over(const c10::Storage& storage, const c10::Storage& real) {
+  if (const auto home = overflow_.home_of(real)) {
+    const auto cell = add_cell(storage, {.home = *home});
+    cell->is_metered = meter::Meter::rename(device_, block_of(real), cell.get());
+    return;
+  }
   const auto cell = add_cell(storage, {.resident = real, .is_dirty = true, .owner = current_stream(device_)});
   forget_block(block_of(real));
   cell->is_metered = meter::Meter::rename(device_, block_of(real), cell.get());
@@ -82,7 +87,7 @@ at::Tensor Account::make_cell_of_result(at::Tensor result) {
   // A model's account needs even the smallest cells, since it spreads through them.
   if (!is_fresh || is_closed_ || (options_.covers_process && real.nbytes() < Cell::kSmall)) return result;
   // Pinned, shared and mapped memory must stay what it is. The account has seen none of that being allocated.
-  if (counts_blocks_ && !forget_block(block_of(real))) return result;
+  if (counts_blocks_ && !forget_block(block_of(real)) && !overflow_.home_of(real)) return result;
   return lazy::guarded_twin(result, make_cell_of(real));
 }
 
@@ -211,6 +216,7 @@ void Account::discard(const CellPtr& cell) {
   remove(cell);
   cell->buffer = {};
   cell->lent_pages = {};
+  cell->borrowed_pages = {};
   cell->account.reset();
 }
 

@@ -129,7 +129,7 @@ void Account::evict(CellPtr cell) {
 }
 
 void Account::prefetch(const CellPtr& cell) {
-  if (cell->place != Place::kAbsent || !cell->buffer.home.value) return;
+  if (cell->place != Place::kAbsent || !cell->buffer.home.value || overflow_.is_needed_for(cell->size)) return;
   reserve(cell->size);
   place(cell, /*urgent=*/false, /*overwrites=*/false);
 }

@@ -9,6 +9,7 @@
 //   lease.h      an operator's claim on the addresses of its cells
 //   addresses.h  the claims of arrays, saves and foreign kernels
 //   exposure.h   the memory that those are given
+//   overflow.h   operators that do not fit even with all else evicted
 //   adviser.h    which cell to evict, and which to fetch
 //   source.h     work that a cell's value waits for
 //

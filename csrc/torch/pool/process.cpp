@@ -73,13 +73,15 @@ void charge_operator(const ops::KernelCall& call) {
   });
 }
 
-void make_room_outside_operators(c10::Device device, size_t nbytes) {
+meter::Loan make_room_outside_operators(c10::Device device, size_t nbytes) {
   // The threads that copy bytes run no Python, and the pool waits for them.
-  if (Scope::is_open_on(device) || !is_the_programs_work() || !PyGILState_GetThisThreadState()) return;
-  if (const auto account = process_account(device)) {
-    Lock lock;
-    account->reserve_block(nbytes);
-  }
+  if (Scope::is_open_on(device) || !is_the_programs_work() || !PyGILState_GetThisThreadState()) return {};
+  const auto account = process_account(device);
+  if (!account) return {};
+  Lock lock;
+  auto loan = account->overflow().lend_block(nbytes);
+  if (!loan) account->reserve_block(nbytes);
+  return loan;
 }
 
 }  // namespace

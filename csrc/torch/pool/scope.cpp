@@ -66,12 +66,14 @@ bool Scope::is_charging(const Account& account) {
 
 bool Scope::is_suspended() const { return meter::Meter::leaving_out_depth() > leaving_out_depth_; }
 
-void Scope::reserve(c10::Device device, size_t nbytes) {
+meter::Loan Scope::reserve(c10::Device device, size_t nbytes) {
   counts_latest_block_ = true;
   // The recipes' lock comes after the pool's, so the room for a recipe's bytes is reserved ahead.
-  if (device != account_->device() || is_suspended() || lazy::RecipeLock::held_by_this_thread()) return;
+  if (device != account_->device() || is_suspended() || lazy::RecipeLock::held_by_this_thread()) return {};
   Lock lock;
-  counts_latest_block_ = account_->reserve_block(nbytes);
+  auto loan = account_->overflow().lend_block(nbytes);
+  if (!loan) counts_latest_block_ = account_->reserve_block(nbytes);
+  return loan;
 }
 
 void Scope::wrap(const ops::Intercepted& call) {

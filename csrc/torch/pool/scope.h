@@ -24,7 +24,7 @@ class Scope final : meter::Payer, ops::KernelWrapper {
   static bool is_charging(const Account& account);
 
  private:
-  void reserve(c10::Device device, size_t nbytes) override;
+  meter::Loan reserve(c10::Device device, size_t nbytes) override;
   bool is_suspended() const;
   void wrap(const ops::Intercepted& call) override;
 

@@ -7,8 +7,8 @@
 
 #include <cstring>
 #include <map>
-#include <thread>
 
+#include "core/borrowed_pages.h"
 #include "torch/current_stream.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/evaluate.h"
@@ -24,9 +24,7 @@ namespace {
 constexpr size_t kMostStagedBytes = 256 << 20;
 // Below it, a copy is about as quick as changing the page tables.
 constexpr size_t kSmallestMapping = 1 << 20;
-constexpr size_t kSmallestShedMapping = 8 << 20;
-// Shedding often keeps less resident, but makes a kernel that comes back to its pages several times slower.
-constexpr std::chrono::milliseconds kBetweenSheddings(4), kBetweenSheddingsIfReadOnce(1);
+constexpr size_t kSmallestGivenWayTo = 8 << 20;
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, from Linux 5.14. Without it, pages come as they are touched.
 
 std::array<std::atomic<Engine*>, 128> engines;  // By device index.
@@ -71,9 +69,9 @@ c10::Storage pinned_or_null(size_t nbytes) try {
   return {};
 }
 
-c10::Storage mapping_of(const lazy::Value& value, bool shared) {
+c10::Storage mapping_of(const lazy::Value& value) {
   const size_t size = value.misalignment + value.nbytes;
-  auto* pages = static_cast<char*>(value.extent->map(shared));
+  auto* pages = static_cast<char*>(value.extent->map());
   auto unmap = [pages, size, extent = value.extent](void*) { munmap(pages, size); };
   return {c10::Storage::use_byte_size_t{}, value.nbytes,
           c10::InefficientStdFunctionContext::makeDataPtr(pages + value.misalignment, unmap, c10::kCPU)};
@@ -233,7 +231,7 @@ bool Engine::could_map(size_t nbytes) const { return is_cpu() && !pretends_ && n
 bool Engine::is_on_disk(const std::string& folder) { return !scratch(folder)->is_in_memory(); }
 
 std::pair<c10::Storage, Transfer> Engine::map(const Stored& from, Transfers after, bool urgent) {
-  const auto bytes = mapping_of(*from.value, /*shared=*/false);
+  const auto bytes = mapping_of(*from.value);
   auto read = [=, written = from.written, start = from.value->misalignment] {
     wait_for(after);
     written.wait();
@@ -243,31 +241,21 @@ std::pair<c10::Storage, Transfer> Engine::map(const Stored& from, Transfers afte
   return {bytes, urgent ? read() : Transfer::in_background(read, /*is_host_only=*/true)};
 }
 
-c10::Storage Engine::map_untouched(const Stored& from) {
-  return from.written.wait(), mapping_of(*from.value, /*shared=*/false);
-}
+c10::Storage Engine::map_untouched(const Stored& from) { return from.written.wait(), mapping_of(*from.value); }
 
-c10::Storage Engine::borrow_pages(size_t nbytes, size_t misalignment, const std::string& folder, bool is_read_once) {
-  lazy::Value value(nbytes, c10::kCPU);
-  value.misalignment = misalignment;
+c10::Storage Engine::borrow_pages(size_t nbytes, size_t misalignment, const std::string& folder) {
+  const size_t size = misalignment + nbytes;
   // A file of its own, so that the room goes back to the disk.
-  value.extent =
-      std::make_shared<ScratchFile>(folder.empty() ? default_folder : folder)->allocate(misalignment + nbytes);
-  auto pages = mapping_of(value, /*shared=*/true);
-  if (nbytes < kSmallestShedMapping) return pages;
-  // They are handed back to the page cache all the time, and come again when a kernel needs them. One that goes across
-  // rows needs all of a tensor at once, so the pass and the arena give way as far as that is cheap.
-  meter::make_room_on_this_thread(nbytes, meter::Giving::kUnplanned);
-  auto* start = static_cast<char*>(pages.mutable_data());
-  const auto pause = is_read_once ? kBetweenSheddingsIfReadOnce : kBetweenSheddings;
-  auto shedding = std::make_shared<std::jthread>([=](std::stop_token stop) {
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(pause))
-      madvise(start - misalignment, misalignment + nbytes, MADV_DONTNEED);
-  });
-  meter::ArenaUse::count_mapped(nbytes);
-  auto end = [pages, shedding](void*) { *shedding = {}, meter::ArenaUse::count_mapped(-int64_t(pages.nbytes())); };
+  const auto file = std::make_shared<ScratchFile>(folder.empty() ? default_folder : folder);
+  const auto pages = std::make_shared<BorrowedPages>(file->allocate(size), size);
+  // A kernel that goes across rows needs all of a tensor at once, so the pass and the arena give way as far as that is
+  // cheap.
+  const int64_t expected = nbytes < kSmallestGivenWayTo ? 0 : nbytes;
+  if (expected) meter::make_room_on_this_thread(nbytes, meter::Giving::kUnplanned);
+  meter::ArenaUse::count_mapped(expected);
+  auto end = [pages, expected](void*) { meter::ArenaUse::count_mapped(-expected); };
   return {c10::Storage::use_byte_size_t{}, nbytes,
-          c10::InefficientStdFunctionContext::makeDataPtr(start, end, c10::kCPU)};
+          c10::InefficientStdFunctionContext::makeDataPtr(pages->data() + misalignment, end, c10::kCPU)};
 }
 
 void Engine::set_scratch_folder(std::string folder) { default_folder = std::move(folder); }

@@ -52,7 +52,7 @@ class Engine {
   bool could_map(size_t nbytes) const;
   static bool is_on_disk(const std::string& folder);
   // Pages of a file, which the system can take back. Few of them are in this process at any one time.
-  static c10::Storage borrow_pages(size_t nbytes, size_t misalignment, const std::string& folder, bool is_read_once);
+  static c10::Storage borrow_pages(size_t nbytes, size_t misalignment, const std::string& folder);
 
   // Null if that would be more than the share of pinned memory that homes may take.
   static c10::Storage pinned_within_share(size_t nbytes);

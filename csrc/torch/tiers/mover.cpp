@@ -58,6 +58,11 @@ void Mover::count_write(const Buffer& buffer, const Stored& home) {
   if (home.value->extent) bytes_written_to_disk_ += buffer.resident.nbytes();
 }
 
+void Mover::count_use_in_place(const Stored& home, bool writes) {
+  moved_bytes_ += home.value->nbytes;
+  if (writes && home.value->extent) bytes_written_to_disk_ += home.value->nbytes;
+}
+
 void Mover::write_back(Buffer& buffer) {
   if (buffer.owner) add_stream(*buffer.owner);
   buffer.home = engine().store(buffer.resident, earlier_uses(), buffer.home, folder_);

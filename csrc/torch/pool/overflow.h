@@ -1,0 +1,48 @@
+// What an account does with an operator that does not fit even with all else evicted: it runs whole, on memory that
+// lies outside the device's. On the CPU that is borrowed pages of a file, and for a GPU it is pinned memory.
+//
+// The kernel, the shapes and the alignment are plain torch's, and so the bits are too. An operand is lent from its home
+// for as long as its lease lasts. A block that the kernel allocates gets a new home, and if it turns out to be a
+// result, it becomes a cell that is absent. Unless a comment says otherwise, all of this needs a `pool::Lock`.
+#pragma once
+
+#include <map>
+
+#include "core/borrowed_pages.h"
+#include "torch/meter/host_watch.h"
+#include "torch/pool/lease.h"
+
+namespace memkit::pool {
+
+class Overflow {
+ public:
+  explicit Overflow(Account& account) : account_(account) {}
+
+  // Work that needs more than this at once overflows. With 0, none does.
+  void set_ceiling(int64_t nbytes) { ceiling_ = nbytes; }
+  // Whether `nbytes` more have no room beside what cannot move and what this thread has leased.
+  bool is_needed_for(size_t nbytes) const;
+
+  // Null if the block fits, or if there is no memory outside either. The loan may end on any thread, under any lock.
+  meter::Loan lend_block(size_t nbytes);
+  // The home of a storage whose memory is such a block, if all that was written to the storage is in that home.
+  std::optional<tiers::Stored> home_of(const c10::Storage& storage) const;
+  // Lends the largest of the cells, until the rest fit.
+  void lend_operands(const Lease::Items& items);
+
+  // The operators that have overflowed since the last call, each with the bytes that it has had outside.
+  std::map<std::string, int64_t> take_operators() { return std::exchange(operators_, {}); }
+
+ private:
+  struct Block;
+
+  int64_t room() const;
+  void note(size_t nbytes);
+
+  Account& account_;
+  int64_t ceiling_ = 0;
+  std::unordered_map<const void*, std::weak_ptr<Block>> blocks_;
+  std::map<std::string, int64_t> operators_;
+};
+
+}  // namespace memkit::pool
