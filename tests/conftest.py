@@ -1,7 +1,13 @@
+import os
+
 import pytest
 import torch
 
 from torch_memkit import _native
+from torch_memkit._native import proofs
+
+# No test may depend on what an earlier run has proved.
+os.environ[proofs.FOLDER_VARIABLE] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,7 +1,10 @@
 #include "core/borrowed_pages.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -29,6 +32,18 @@ int64_t resident_file_bytes(int statm) {
   return pages * getpagesize();
 }
 
+// From Linux 6.12 on, such a thread runs as soon as it wakes, though kernels keep all cores busy. It takes no rights.
+void ask_for_short_time_slices() {
+  struct {
+    uint32_t size = 48, policy = SCHED_OTHER;
+    uint64_t flags = 0;
+    int32_t nice = getpriority(PRIO_PROCESS, 0);
+    uint32_t priority = 0;
+    uint64_t nanoseconds = 100'000, deadline = 0, period = 0;
+  } attributes;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
 }  // namespace
 
 BorrowedPages::BorrowedPages(std::shared_ptr<ScratchExtent> extent, size_t size)
@@ -47,6 +62,7 @@ BorrowedPages::~BorrowedPages() {
 }
 
 void BorrowedPages::shed_while_any_is_shared() {
+  ask_for_short_time_slices();
   const int statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
   for (int64_t others = 0;; std::this_thread::sleep_for(kBetweenLooks)) {
     const int64_t now = resident_file_bytes(statm);

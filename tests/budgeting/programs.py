@@ -131,3 +131,53 @@ PROGRAMS = [
     dropout_and_batch_norm,
     pickling_and_printing,
 ]
+
+
+# Each of these has a tensor that is larger than the budget by itself.
+SIDE = 4 * WIDTH
+
+
+def large(device, side=SIDE):
+    return torch.randn(side, side, device=device)
+
+
+def products_and_reductions(device):
+    a, b = large(device), large(device)
+    yield from (a @ b.t(), a.sum(0), (a * b).softmax(-1), torch.cat([a, b[:7]]), a.sort(0).values, a.half())
+
+
+def writes_and_aliases(device):
+    a = large(device)
+    row, kept = a[3], a.clone()
+    a.mul_(3).add_(kept.t())
+    row.zero_()
+    torch.sin(kept, out=kept)
+    torch.add(a, kept, out=(resized := torch.empty(0, device=device)))
+    yield from (a, row, kept, resized.mul_(2))
+
+
+def a_convolutional_step(device):
+    layers = nn.Conv2d(3, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.SiLU(), nn.Upsample(scale_factor=2)
+    model = nn.Sequential(*layers, nn.Dropout(), nn.Conv2d(16, 3, 3)).to(device)
+    for _ in range(2):
+        model(torch.randn(2, 3, 64, 64).to(device)).square().mean().backward()
+    yield from (weight.grad for weight in model.parameters())
+
+
+def a_large_weight(device):
+    model = nn.Sequential(nn.Linear(SIDE, SIDE), nn.Tanh()).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        model(model(torch.randn(8, SIDE).to(device))).sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+    yield from (*model.parameters(), *copy.deepcopy(model).parameters())
+
+
+def saving_and_loading_it(device):
+    torch.save([a := large(device), a[1], large(device)], file := io.BytesIO())
+    whole, row, other = torch.load(io.BytesIO(file.getvalue()))
+    whole += other
+    yield from (a, whole, row)
+
+
+OVERSIZED = [products_and_reductions, writes_and_aliases, a_convolutional_step, a_large_weight, saving_and_loading_it]

@@ -23,4 +23,5 @@ def check(program, device="cpu", workspace=0):
         actual = seen_by(program, device)
     assert actual == expected
     assert plain.peak_bytes > 2 * BUDGET and record.peak_bytes <= BUDGET + workspace
-    assert BUDGET // 2 < handle.peak_bytes <= BUDGET and handle.moved_bytes > 0
+    assert handle.peak_bytes <= BUDGET and handle.moved_bytes > 0
+    return handle

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 import torch_memkit as memkit
-from tests.budgeting.programs import BUDGET, PROGRAMS
+from tests.budgeting.programs import BUDGET, OVERSIZED, PROGRAMS
 from tests.budgeting.support import check
 from tests.cuda.support import emulator_only, workspace
 from tests.pool.support import WEIGHT, network
 from tests.support import ROOT, assert_same_module, run_python
 
 
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
+@pytest.mark.parametrize("program", PROGRAMS + OVERSIZED, ids=lambda program: program.__name__)
 def test_a_program_keeps_to_the_budget_and_to_plain_torchs_bits(program, monkeypatch):
     monkeypatch.setenv("TORCH_MEMKIT_AUDIT", "1")
     check(program, "cuda", workspace())
@@ -47,7 +47,7 @@ def test_with_no_size_a_program_finishes_on_a_card_that_is_too_small(tmp_path):
     (tmp_path / "job.py").write_text(
         "import torch\n"
         "tensors = [torch.full((1 << 20,), float(index), device='cuda') for index in range(40)]\n"
-        "print(sum(tensors)[0].item())"
+        "print(torch.cat(tensors)[:: 1 << 20].sum().item())"
     )
     small = {"env": {**os.environ, "CUDA_EMULATOR_DEVICE_MB": "96"}, "capture_output": True, "text": True, "cwd": ROOT}
     assert "OutOfMemoryError" in subprocess.run([sys.executable, tmp_path / "job.py"], **small).stderr

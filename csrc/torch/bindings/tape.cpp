@@ -6,6 +6,7 @@
 #include "core/min_cut.h"
 #include "torch/bindings/module.h"
 #include "torch/current_stream.h"
+#include "torch/pieces/proofs.h"
 #include "torch/pinned/driver.h"
 #include "torch/tape/pass.h"
 
@@ -189,6 +190,10 @@ void bind_pass(py::module_& module) {
 }  // namespace
 
 void bind_tape(py::module_& module) {
+  pieces::keep_proofs_in([](c10::Device device) {
+    py::gil_scoped_acquire gil;
+    return py::module_::import("torch_memkit._native.proofs").attr("folder_for")(device).cast<std::string>();
+  });
   module.def("after_backward", &after_backward);
   module.def("solve_chain", &solve_chain);
   module.def("min_cut", &min_cut);

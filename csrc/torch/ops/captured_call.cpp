@@ -71,6 +71,13 @@ BackendSettings BackendSettings::current() {
   return settings;
 }
 
+std::string BackendSettings::as_text() const {
+  auto text = c10::str(mkldnn, cudnn, cudnn_benchmark, cudnn_deterministic, deterministic, warn_only, half_accumulation,
+                       half_reduction_on_cpu, default_dtype, blas, int(half_reduction), int(bfloat16_reduction));
+  for (auto each : precision) text += c10::str(",", int(each));
+  return text;
+}
+
 void BackendSettings::apply(const BackendSettings& now) const {
   auto& context = at::globalContext();
   if (mkldnn != now.mkldnn) context.setUserEnabledMkldnn(mkldnn);

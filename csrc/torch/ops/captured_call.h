@@ -16,6 +16,7 @@ struct BackendSettings {
   static BackendSettings current();
   void apply(const BackendSettings& now) const;
   bool operator==(const BackendSettings&) const = default;
+  std::string as_text() const;
 
   bool mkldnn, cudnn, cudnn_benchmark, cudnn_deterministic, deterministic, warn_only;
   c10::ScalarType default_dtype;

@@ -209,12 +209,15 @@ void Logits::store_whole() {
   away = home;
 }
 
-bool Logits::evict() {
-  if (!whole.defined() || whole.use_count() > 1 || whole.storage().use_count() > 1) return false;
+const void* Logits::idle_block() const {
+  const bool is_idle = whole.defined() && whole.use_count() == 1 && whole.storage().use_count() == 1;
+  return is_idle ? pool::block_of(whole.storage()) : nullptr;
+}
+
+void Logits::evict() {
   Pretending pretending(account->mover().is_dry());
   store_whole();
   whole.reset();
-  return true;
 }
 
 std::optional<View> View::of(const at::Tensor& tensor) {

@@ -53,8 +53,8 @@ class Logits final : public Matrix, public pool::Evictable {
   // Gives up the whole, and if any tensor but one depends on it, keeps a copy off the device.
   at::Tensor give_up_whole();
   void store_whole();
-  size_t resident_bytes() const override { return whole.defined() ? whole.nbytes() : 0; }
-  bool evict() override;
+  const void* idle_block() const override;
+  void evict() override;
 
   at::Tensor whole;
   tiers::Stored away;

@@ -1,18 +1,14 @@
 #include "torch/pieces/product.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
-#include <c10/core/CachingDeviceAllocator.h>
 
-#include <map>
 #include <numeric>
 
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/tensor.h"
-#include "torch/locks.h"
-#include "torch/meter/meter.h"
 #include "torch/ops/dispatch_modes.h"
+#include "torch/pieces/proofs.h"
 #include "torch/pieces/trial_numbers.h"
 #include "torch/pool/account.h"
 #include "torch/pool/lock.h"
@@ -52,27 +48,6 @@ at::Tensor without_repeats(at::Tensor tensor) {
   for (int64_t dim = 0; dim < tensor.dim(); ++dim)
     if (tensor.stride(dim) == 0) tensor = tensor.narrow(dim, 0, 1);
   return tensor;
-}
-
-// With no room for it there is no proof, and the next call tries again.
-bool prove(const std::string& claim, c10::Device device, c10::function_ref<bool()> holds) {
-  static auto& known = *new std::map<std::string, std::vector<std::pair<ops::BackendSettings, bool>>>;
-  if (Pretending::active) return true;
-  std::lock_guard lock(locks::residency);
-  const auto settings = ops::BackendSettings::current();
-  auto& results = known[c10::str(claim, at::get_num_threads())];
-  for (const auto& [earlier_settings, result] : results)
-    if (earlier_settings == settings) return result;
-  bool result = false;
-  try {
-    ops::BareKernels bare;
-    meter::Meter::leave_out(device, [&] { result = holds(); });
-    results.emplace_back(settings, result);
-  } catch (const c10::OutOfMemoryError&) {
-  } catch (const std::system_error&) {
-  }
-  if (!device.is_cpu()) c10::getDeviceAllocator(device.type())->emptyCache();
-  return result;
 }
 
 }  // namespace

@@ -115,11 +115,17 @@ int64_t Account::used() const {
   return total;
 }
 
+size_t Account::counted_bytes_of(const std::shared_ptr<Evictable>& memory) const {
+  const void* block = memory ? memory->idle_block() : nullptr;
+  std::lock_guard lock(locks::watchers);
+  const auto found = blocks_.find(block);
+  return found == blocks_.end() ? 0 : found->second;
+}
+
 int64_t Account::evictable_block_bytes() const {
   int64_t total = 0;
-  for (const auto& weak : last_resorts)
-    if (const auto memory = weak.lock()) total += memory->resident_bytes();
-  return std::min<int64_t>(total, block_bytes_);
+  for (const auto& memory : last_resorts) total += counted_bytes_of(memory.lock());
+  return total;
 }
 
 void Account::note_immovable_blocks() {
@@ -129,10 +135,9 @@ void Account::note_immovable_blocks() {
 bool Account::evict_one() {
   if (const auto cell = adviser_.best_to_evict().cell) return evict(cell), true;
   if (std::ranges::any_of(inner_accounts(), &Account::evict_one)) return true;
-  return std::ranges::any_of(std::vector(last_resorts), [](const std::weak_ptr<Evictable>& weak) {
-    const auto memory = weak.lock();
-    return memory && memory->evict();
-  });
+  for (const auto& weak : last_resorts)
+    if (const auto memory = weak.lock(); counted_bytes_of(memory) > 0) return memory->evict(), true;
+  return false;
 }
 
 void Account::set_limit(int64_t limit, bool may_rise) {

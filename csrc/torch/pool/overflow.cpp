@@ -45,7 +45,10 @@ bool Overflow::is_needed_for(size_t nbytes) const {
          BorrowedPages::count() < kMostMappings && !pinned::is_capturing(current_stream(account_.device()));
 }
 
-void Overflow::note(size_t nbytes) { operators_[RunningOperator::name()] += nbytes; }
+void Overflow::note(size_t nbytes) {
+  operators_[RunningOperator::name()] += nbytes;
+  if (account_.device().is_cpu()) account_.give_way(std::min(nbytes, 2 * BorrowedPages::kMostResident));
+}
 
 meter::Loan Overflow::lend_block(size_t nbytes) {
   if (nbytes == account_.options().product_workspace || !is_needed_for(nbytes)) return {};

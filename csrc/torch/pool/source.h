@@ -23,10 +23,9 @@ class Source {
 class Evictable {
  public:
   virtual ~Evictable() = default;
-  // 0 once it has gone.
-  virtual size_t resident_bytes() const = 0;
-  // Returns false if the memory is in use, or has gone already.
-  virtual bool evict() = 0;
+  // Its address, or null if it is in use or has gone.
+  virtual const void* idle_block() const = 0;
+  virtual void evict() = 0;
 };
 
 inline void catch_up(const Cell& cell) {
