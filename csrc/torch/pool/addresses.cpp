@@ -66,7 +66,7 @@ void lease_address(const CellPtr& cell, lazy::Asker asker) {
   const bool is_saving = AddressScope::is_saving();
   if (!is_saving) writes::announce(c10::Storage(storage));
   if (is_saving && !account->device().is_cpu() && !cell->has_address_out()) {
-    give_stand_in(*cell);
+    give_stand_in(cell);
   } else {
     // A weight's own tensor is asked by kernels, which would be slow on its home. An alias is asked for a copy.
     const bool is_for_a_copy = is_saving || storage->guards() > 1;

@@ -86,14 +86,16 @@ c10::DataPtr pinned_home(Cell& cell) {
 
 bool has_shared_pages(const Cell& cell) { return cell.borrowed_pages && !cell.borrowed_pages->is_private(); }
 
-// Pages that were borrowed for reading may be of a home that others have too.
-void allow_writes(Cell& cell) {
-  if (!std::exchange(cell.may_be_written, true) && cell.borrowed_pages) cell.borrowed_pages->make_private();
-}
-
 bool is_home_its_own(const Cell& cell) {
   const auto& value = cell.buffer.home.value;
-  return value.use_count() == 1 && value->extent.use_count() == 1 && !value->extent->may_be_seen_by_another_process();
+  return value.use_count() == 1 && value->extent.use_count() == 1 + bool(cell.borrowed_pages) &&
+         !value->extent->may_be_seen_by_another_process();
+}
+
+// Pages that were borrowed for reading may be of a home that others have too.
+void allow_writes(Cell& cell) {
+  if (!std::exchange(cell.may_be_written, true) && cell.borrowed_pages && !is_home_its_own(cell))
+    cell.borrowed_pages->make_private();
 }
 
 // Writes reach the home itself.
@@ -122,7 +124,7 @@ bool lend(const CellPtr& cell, c10::function_ref<c10::DataPtr(Cell&)> on_the_cpu
 }  // namespace
 
 bool lend_without_room(const CellPtr& cell, bool may_be_written) {
-  if (cell->stand_in || !cell->storage()) return false;
+  if (!cell->storage()) return false;
   if (!lend(cell, [&](Cell& lent) { return borrowed_pages_of_home(lent, may_be_written); })) return false;
   cell->account->mover().count_use_in_place(cell->buffer.home, may_be_written);
   cell->may_be_written = may_be_written;
@@ -137,8 +139,7 @@ void take_address_back(const CellPtr& cell, lazy::LazyStorage& storage) {
   cell->lent_pages = {};
   const bool is_home_written = !account.device().is_cpu() || has_shared_pages(*cell);
   cell->borrowed_pages = {};
-  // The pinned pool does not know of kernels.
-  if (std::exchange(cell->has_overflowed, false)) tiers::Transfer::end_of(current_stream(account.device())).wait();
+  if (std::exchange(cell->has_overflowed, false)) wait_for_kernels(current_stream(account.device()));
   if (cell->place == Place::kLent && (is_home_written || !is_written)) {
     if (is_written) buffer.home.written = tiers::Transfer::end_of(current_stream(account.device()));
     storage.drop_bytes();
@@ -153,12 +154,13 @@ void take_address_back(const CellPtr& cell, lazy::LazyStorage& storage) {
   account.mover().use(buffer, current_stream(account.device()));
 }
 
-void give_stand_in(Cell& cell) {
+void give_stand_in(const CellPtr& given) {
+  Cell& cell = *given;
   if (cell.stand_in) return;
   void* addresses = mmap(nullptr, cell.size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   TORCH_CHECK_WITH(OutOfMemoryError, addresses != MAP_FAILED, "cannot reserve ", cell.size, " bytes of address space.");
   cell.stand_in.reset(addresses, [size = cell.size](void* mapped) { munmap(mapped, size); });
-  restore_stand_in(cell);
+  restore_stand_in(given);
 }
 
 void take_stand_in_back(Cell& cell, lazy::LazyStorage& storage) {
@@ -204,9 +206,11 @@ bool has_other_memory(const Cell& cell) {
   return memory.get() != cell.address || memory.get_context() != cell.allocation || storage->nbytes() != cell.size;
 }
 
-void restore_stand_in(const Cell& cell) {
-  if (!cell.stand_in || cell.leases > 0) return;
-  if (const auto storage = cell.storage()) storage->attach({cell.stand_in.get(), cell.account->device()});
+void restore_stand_in(const CellPtr& cell) {
+  const auto storage = cell->stand_in && cell->leases == 0 ? cell->storage() : nullptr;
+  if (!storage) return;
+  if (cell->has_overflowed) take_address_back(cell, *storage);
+  storage->attach({cell->stand_in.get(), cell->account->device()});
 }
 
 }  // namespace memkit::pool

@@ -26,9 +26,9 @@ bool takes_room_when_used(const Cell& cell);
 bool has_other_memory(const Cell& cell);
 
 // A stand-in is a range of addresses with no memory behind it, which tells one storage from another.
-void give_stand_in(Cell& cell);
+void give_stand_in(const CellPtr& cell);
 // Must come after an operator, which has had the real address.
-void restore_stand_in(const Cell& cell);
+void restore_stand_in(const CellPtr& cell);
 void take_stand_in_back(Cell& cell, lazy::LazyStorage& storage);
 
 }  // namespace memkit::pool

@@ -85,7 +85,7 @@ void Lease::end() noexcept {
     if (has_other_memory(*cell)) {
       cell->account->let_go(cell);
     } else {
-      restore_stand_in(*cell);
+      restore_stand_in(cell);
       if (cell->has_overflowed) report_end_of_address_leases(cell);
     }
   }

@@ -18,14 +18,16 @@ constexpr int64_t kLeftForBlocks = 8;
 
 }  // namespace
 
+void wait_for_kernels(c10::Stream stream) noexcept try {
+  tiers::Transfer::end_of(stream).wait();
+} catch (const std::exception&) {
+  // The device has shut down, or belongs to the parent process.
+}
+
 struct Overflow::Block {
   ~Block() {
     meter::Meter::forget(stream.device(), address, home.value->nbytes);
-    try {
-      tiers::Transfer::end_of(stream).wait();  // The pinned pool does not know of kernels.
-    } catch (const std::exception&) {
-      // The device has shut down, or belongs to the parent process.
-    }
+    wait_for_kernels(stream);
   }
 
   tiers::Stored home;
@@ -39,10 +41,12 @@ int64_t Overflow::room() const {
          Lease::resident_bytes_of_this_thread(account_);
 }
 
+// On the CPU, a save has its own way of lending, which works on a full disk too.
 bool Overflow::is_needed_for(size_t nbytes) const {
   return ceiling_ > 0 && nbytes >= kSmallestLoan && account_.is_short_of(nbytes) && int64_t(nbytes) > room() &&
-         !account_.is_closed() && !account_.mover().is_dry() && !AddressScope::is_saving() &&
-         BorrowedPages::count() < kMostMappings && !pinned::is_capturing(current_stream(account_.device()));
+         !account_.is_closed() && !account_.mover().is_dry() &&
+         !(account_.device().is_cpu() && AddressScope::is_saving()) && BorrowedPages::count() < kMostMappings &&
+         !pinned::is_capturing(current_stream(account_.device()));
 }
 
 void Overflow::note(size_t nbytes) {

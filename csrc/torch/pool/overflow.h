@@ -14,6 +14,9 @@
 
 namespace memkit::pool {
 
+// Before pinned memory that kernels have been given can be freed. The pinned pool knows only of copies.
+void wait_for_kernels(c10::Stream stream) noexcept;
+
 class Overflow {
  public:
   explicit Overflow(Account& account) : account_(account) {}
