@@ -14,7 +14,9 @@ from torch_memkit._native import build
 FOLDER_VARIABLE = "TORCH_MEMKIT_PROOFS"
 _READ_BY_KERNELS = re.compile(r"MKL|DNNL|ONEDNN|OMP|KMP|GOMP|OPENBLAS|ATEN|CUBLAS|CUDA|NVIDIA|PYTORCH|TORCH_(?!MEMKIT)")
 _LIBRARY = re.compile(rb"/\S*(?:blas|mkl|dnnl|omp|torch_c|cudart)[^/\s]*\.so[.\d]*$", re.MULTILINE)
-_ABOUT_THE_PROCESSOR = re.compile(r"^(?:vendor_id|cpu family|model|cache size|flags|Features|CPU \w+)\b.*", re.MULTILINE)
+_ABOUT_THE_PROCESSOR = re.compile(
+    r"^(?:vendor_id|cpu family|model|cache size|flags|Features|CPU \w+)\b.*", re.MULTILINE
+)
 
 
 def folder_for(device: torch.device) -> bytes:

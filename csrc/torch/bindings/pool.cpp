@@ -35,7 +35,8 @@ size_t resident_bytes(const std::vector<at::Tensor>& tensors) {
   std::unordered_set<pool::CellPtr> seen;
   size_t total = 0;
   for (const auto& tensor : tensors)
-    if (const auto cell = pool::cell_of(tensor); cell && !pool::takes_room_when_used(*cell) && seen.insert(cell).second)
+    if (const auto cell = pool::cell_of(tensor);
+        cell && !pool::takes_room_when_used(*cell) && !cell->has_overflowed && seen.insert(cell).second)
       total += cell->size;
   return total;
 }

@@ -88,6 +88,8 @@ void Overflow::lend_operands(const Lease::Items& items) {
   std::map<CellPtr, bool> is_written;
   size_t need = 0;
   for (const auto& [cell, writes] : items) {
+    // If its address came back only while room is made, the cell would be fetched whole.
+    if (cell && cell->has_address_out()) try_to_take_address_back(cell);
     if (!cell || cell->account.get() != &account_ || cell->leases > 0 || cell->has_address_out()) continue;
     need += is_written.contains(cell) ? 0 : cell->size;
     is_written[cell] |= writes;
