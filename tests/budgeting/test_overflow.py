@@ -33,6 +33,21 @@ def test_an_array_and_its_tensor_see_each_others_writes():
         assert tensor.amin() == tensor.amax() == 6
 
 
+def test_gradients_that_are_added_up_for_large_logits_stay_outside():
+    def gradient():
+        torch.manual_seed(0)
+        model, ids = torch.nn.Sequential(torch.nn.Embedding(4096, 32), torch.nn.Linear(32, 4096)), torch.arange(512)
+        logits, target = model(ids), torch.rand(512, 4096)
+        loss = torch.nn.functional.kl_div((logits / 2).log_softmax(-1), target, reduction="sum")
+        (loss + torch.nn.functional.cross_entropy(logits, ids)).backward()
+        return model[0].weight.grad
+
+    with memkit.budget("6MiB") as handle:  # The logits take 8.
+        actual = gradient()
+    assert_same(actual, gradient())
+    assert handle.peak_bytes <= 6 << 20
+
+
 def test_it_outlives_the_budget():
     with memkit.budget(BUDGET):
         array, other = (tensor := large("cpu").fill_(1)).numpy(), large("cpu").fill_(5)

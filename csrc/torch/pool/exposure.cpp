@@ -128,6 +128,7 @@ bool lend_without_room(const CellPtr& cell, bool may_be_written) {
   if (!lend(cell, [&](Cell& lent) { return borrowed_pages_of_home(lent, may_be_written); })) return false;
   cell->account->mover().count_use_in_place(cell->buffer.home, may_be_written);
   cell->may_be_written = may_be_written;
+  std::erase(cell->account->lingering, cell);  // Or making room would take the address back at once.
   return cell->has_overflowed = true;
 }
 
