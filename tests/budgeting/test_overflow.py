@@ -12,7 +12,7 @@ from tests.support import assert_same, run_python
 
 @pytest.mark.parametrize("program", OVERSIZED, ids=lambda program: program.__name__)
 def test_a_program_keeps_to_the_budget_and_to_plain_torchs_bits(program):
-    assert "run on a file, which is slow: " in str(check(program))
+    assert "ran on a file, which is slow: " in str(check(program))
 
 
 def test_the_summary_names_the_operator_and_nothing_that_fits():
@@ -46,6 +46,21 @@ def test_gradients_that_are_added_up_for_large_logits_stay_outside():
         actual = gradient()
     assert_same(actual, gradient())
     assert handle.peak_bytes <= 6 << 20
+
+
+def test_a_fitted_model_overflows_too_and_says_so_once():
+    def gradient(budget):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(16, 1000), torch.nn.GELU(), torch.nn.Linear(1000, 16))
+        budget and memkit.fit(model, budget)
+        for _ in range(2):
+            model(torch.randn(10_000, 16)).sum().backward()  # Each hidden tensor takes 38 MiB.
+        return model[0].weight.grad
+
+    with within(33 << 20), pytest.warns(UserWarning, match="ran on a file") as caught:
+        actual = gradient("32MiB")
+    assert len(caught) == 1
+    assert_same(actual, gradient(None))
 
 
 def test_it_outlives_the_budget():

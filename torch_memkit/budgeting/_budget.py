@@ -11,6 +11,7 @@ from torch_memkit._sizes import Size, format_size, parse_size
 from torch_memkit.budgeting import _process
 from torch_memkit.budgeting._terms import Terms, Totals
 from torch_memkit.fitting._defaults import spill_folder
+from torch_memkit.fitting._overflow import describe_overflow
 
 # Memory that cannot move is named once it takes this part of the budget.
 _WORTH_NAMING = 16
@@ -92,10 +93,7 @@ class Budget:
             f"and recomputed {totals.extra_flops / 1e9:,.1f} GFLOP."
         ]
         if totals.overflowed:
-            place = "a file" if self._terms.device.type == "cpu" else "the host's memory"
-            names = [f"{name or 'other code'} ({format_size(size)})" for name, size in totals.overflowed.most_common(3)]
-            more = f" and {len(totals.overflowed) - 3} more" if len(totals.overflowed) > 3 else ""
-            lines.append(f"Too large for the budget, and so run on {place}, which is slow: {', '.join(names)}{more}.")
+            lines.append(describe_overflow(totals.overflowed, self._terms.device))
         if totals.exposed > totals.limit // _WORTH_NAMING:
             names = sorted(totals.stuck, key=totals.stuck.__getitem__, reverse=True)[:3]
             lines.append(

@@ -12,6 +12,7 @@ from torch_memkit._sizes import BudgetError, format_minimum, format_size
 from torch_memkit.checkpoint._driver import PassState
 from torch_memkit.checkpoint._workload import Conditions, Workload
 from torch_memkit.fitting._loading import own_loaded_tensors
+from torch_memkit.fitting._overflow import describe_overflow
 from torch_memkit.fitting._passes import PoolDriver
 from torch_memkit.fitting._state import State, weakly
 from torch_memkit.weights._offloading import Offloading, Options
@@ -20,6 +21,8 @@ from torch_memkit.weights._offloading import Offloading, Options
 _WORTH_NAMING = 16
 # The smallest budget that is named leaves this part for the scalars and the loss around what has been measured.
 _MARGIN = 8
+# Borrowed pages take about this much real memory themselves, so in a smaller budget no operator can overflow.
+_SMALLEST_THAT_OVERFLOWS = 32 << 20
 
 
 class FitDriver(PoolDriver):
@@ -46,7 +49,13 @@ class FitDriver(PoolDriver):
         offloading = self.offloading
         self.total, offloading.options = self._limits_on(offloading.device)
         self.account.set_limit(offloading.options.budget, may_rise=self.total is None)
+        self.account.set_terms(folder=offloading.options.folder, ceiling=self._ceiling)
         self._target = self.account.target()
+
+    @property
+    def _ceiling(self) -> int:
+        """An operator that needs more runs on memory outside the device's. With 0, none does."""
+        return self.total if self.total is not None and self.total >= _SMALLEST_THAT_OVERFLOWS else 0
 
     def begin(self) -> None:
         self.offloading.start(self.offloading.movable(self.state.own_weights()))
@@ -99,13 +108,15 @@ class FitDriver(PoolDriver):
 
     def _check_budget(self, foreseen: Shortfall | None = None) -> None:
         """Raises at the model's first call if some work could not keep to the budget. Later, the job goes on."""
-        need, operator = max(self.account.take_shortfall(), foreseen or Shortfall(0, ""))
+        if overflowed := self.account.take_overflowed_operators():
+            self.tell(f"fit: {describe_overflow(overflowed, self.offloading.device)}", "overflow")
+        need, operator = max(self.account.take_shortfall(), foreseen if foreseen and not self._ceiling else (0, ""))
         if self.total is None or need <= self.total:
             return
         cause = f"{operator or 'a tensor that is made outside any operator'} needs {format_size(need)} at once"
         if self.sizes.immovable > need // _WORTH_NAMING:
             cause += f", with {format_size(self.sizes.immovable)} that cannot move"
-        if not self._has_run:
+        if not self._has_run and not self._ceiling:
             raise BudgetError.on(
                 self.offloading.device,
                 f"a budget of {self.total} bytes is too small for this model and input: {cause}, and the smallest "

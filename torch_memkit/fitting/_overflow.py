@@ -1,0 +1,18 @@
+"""Telling the user of operators that have run on memory outside their budget."""
+
+from collections.abc import Mapping
+
+import torch
+
+from torch_memkit._sizes import format_size
+
+_MOST_NAMED = 3
+
+
+def describe_overflow(sizes: Mapping[str, int], device: torch.device) -> str:
+    """`sizes` has the bytes that each operator has had there. Outside any operator, the name is empty."""
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_NAMED]
+    names = ", ".join(f"{name or 'other code'} ({format_size(sizes[name])})" for name in largest)
+    more = f" and {len(sizes) - _MOST_NAMED} more" if len(sizes) > _MOST_NAMED else ""
+    place = "a file" if device.type == "cpu" else "the host's memory"
+    return f"Some operators were too large for the budget and ran on {place}, which is slow: {names}{more}."
