@@ -87,5 +87,6 @@ def check(seed, device="cpu", workspace=0):
         actual, budget = run(seed, device, with_fit=True)
     for (name, ours), (_, theirs) in zip(actual, expected, strict=True):
         assert ours == theirs, f"other bits at {name}, in {[name for name, _ in expected]}"
-    allowed = budget + OUTSIDE + workspace
+    # These budgets have no room for cuBLAS's workspace, and each thread that is multiplying has its own.
+    allowed = budget + OUTSIDE + workspace * (2 if "in_two_threads" in dict(expected) else 1)
     assert record.peak_bytes <= allowed, f"{record.peak_bytes} bytes of {allowed}, in {[name for name, _ in expected]}"
