@@ -1,7 +1,7 @@
 """Unchanged programs under `torch-memkit run`, beside plain torch and a plain pager: python -m benchmarks.run
 
-With --pager it also runs the pager, and with --card each job on an emulated GPU that is too small for it. With --fill
-it runs the jobs that need no download on the GPU, with batches that fill it.
+With --card it runs each job on an emulated GPU that is too small for it. With --fill it runs the jobs
+that need no download on the GPU, with batches that fill it.
 """
 
 import argparse
@@ -67,21 +67,21 @@ def holds(figures: Any, plain: Any, budget: int) -> bool:
     return bool(figures["digest"] == plain["digest"] and figures["growth_mib"] <= 1.1 * budget + 128)
 
 
-def on_the_cpu(names: list[str], with_pager: bool) -> None:
+def on_the_cpu(names: list[str]) -> None:
     rows, ratios = [], []
     for name in names:
         job, budget = JOBS / f"{name}.py", BUDGETS[name]
         plain = figures_of(job)
         tight, ample = (figures_of("-m", "torch_memkit", "run", f"--budget={n}MiB", job) for n in (budget, AMPLE))
-        pager = [figures_of(JOBS / "_pager.py", budget, job, MALLOC_MMAP_THRESHOLD_="65536")] if with_pager else []
-        ratios.append([each["seconds"] / plain["seconds"] for each in (tight, ample, *pager)])
+        pager = figures_of(JOBS / "_pager.py", budget, job, MALLOC_MMAP_THRESHOLD_="65536")
+        ratios.append([each["seconds"] / plain["seconds"] for each in (tight, ample, pager)])
         verdict = "yes" if holds(tight, plain, budget) and ample["digest"] == plain["digest"] else "NO"
         sizes = plain["growth_mib"], budget, tight["growth_mib"]
         rows.append((f"`{name}`", *sizes, verdict, plain["seconds"], *(f"{ratio:.2f}×" for ratio in ratios[-1])))
         print(rows[-1], file=sys.stderr)
     means = [f"{statistics.geometric_mean(column):.2f}×" for column in zip(*ratios, strict=True)]
     header = ["Job", "Plain MiB", "Budget", "Growth MiB", "Holds", "Plain seconds", "Time", "In 16 GiB"]
-    print_table("On the CPU", header + ["The pager"] * with_pager, [*rows, ("Geometric mean", *[""] * 5, *means)])
+    print_table("On the CPU", [*header, "The pager"], [*rows, ("Geometric mean", *[""] * 5, *means)])
 
 
 def below_the_largest_operator(names: list[str]) -> None:
@@ -149,7 +149,6 @@ def filling_the_card(names: list[str]) -> list[tuple[object, ...]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="JOB", default=list(TIGHT_BUDGETS))
-    parser.add_argument("--pager", action="store_true")
     parser.add_argument("--card", action="store_true")
     parser.add_argument("--fill", action="store_true")
     options = parser.parse_args()
@@ -160,7 +159,7 @@ def main() -> None:
     if options.card:
         return on_a_small_card(names)
     if names:
-        on_the_cpu(names, options.pager)
+        on_the_cpu(names)
     if "contrastive" in options.names:
         beside_the_cached_loss()
     below_the_largest_operator(options.names)

@@ -20,6 +20,7 @@ def check(program, device="cpu", workspace=0):
         expected = seen_by(program, device)
     with warnings.catch_warnings(), memkit.track() as record, memkit.budget(BUDGET, device=device) as handle:
         warnings.filterwarnings("error", "torch-memkit goes over")
+        torch.ones(1, device=device)  # If nothing were made on a GPU, `track` would give the host's peak.
         actual = seen_by(program, device)
     assert actual == expected
     assert plain.peak_bytes > 2 * BUDGET and record.peak_bytes <= BUDGET + workspace
