@@ -1,7 +1,7 @@
 // Every lock that the whole process shares, in the order in which they are taken.
 //
-// A thread that holds one may take only those below it. The GIL is outside the order: nobody waits for a reentrant
-// lock while holding the GIL, so their holders may need it, as they do whenever they drop a tensor's last reference.
+// A thread that holds one may take only those below it. The GIL is outside the order: nobody waits for the first
+// five while holding the GIL, so their holders may need it, as they do whenever they drop a tensor's last reference.
 // A driver's lock, which is Python's, comes before them all.
 // Between `page_locks` and `host_blocks` come the locks of single objects: the capture gate, the pinned pool, a scratch
 // file, and torch's own allocators. All are leaked, since tensors die after static destructors have run.
@@ -28,7 +28,10 @@ void without_gil(Work work) {
 // For code that torch calls from anywhere.
 class ReentrantLock {
  public:
+  explicit ReentrantLock(bool holders_may_need_gil = true) : holders_may_need_gil_(holders_may_need_gil) {}
+
   void lock() {
+    if (!holders_may_need_gil_) return mutex_->lock();
     if (!mutex_->try_lock()) without_gil([this] { mutex_->lock(); });
   }
   bool try_lock() { return mutex_->try_lock(); }
@@ -37,6 +40,7 @@ class ReentrantLock {
   void abandon() { mutex_ = new std::recursive_mutex; }
 
  private:
+  const bool holders_may_need_gil_;
   std::recursive_mutex* mutex_ = new std::recursive_mutex;
 };
 
@@ -52,8 +56,8 @@ inline ReentrantLock& pending = *new ReentrantLock;
 inline ReentrantLock& segments = *new ReentrantLock;
 // Memory that `pin_` has locked where it lies.
 inline ReentrantLock& page_locks = *new ReentrantLock;
-// The CPU allocator's live blocks.
-inline ReentrantLock& host_blocks = *new ReentrantLock;
+// The CPU allocator's live blocks. Its waiters keep the GIL, since torch may allocate under a lock of its own.
+inline ReentrantLock& host_blocks = *new ReentrantLock(/*holders_may_need_gil=*/false);
 
 inline ReentrantLock* const kReentrant[] = {&residency, &recipes, &pending, &segments, &page_locks, &host_blocks};
 

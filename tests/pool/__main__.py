@@ -1,5 +1,6 @@
 """The long run: python -m tests.pool FIRST_SEED COUNT"""
 
+import faulthandler
 import gc
 import sys
 
@@ -13,6 +14,7 @@ gc.freeze()  # Or each collection would go through all that has been imported.
 first, count = map(int, sys.argv[1:])
 faults = 0
 for seed in range(first, first + count):
+    faulthandler.dump_traceback_later(300, exit=True)  # A hang is a fault too.
     try:
         check(seed)
     except Exception as error:

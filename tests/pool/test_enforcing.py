@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_memkit as memkit
 from tests.pool.support import BUDGET, WEIGHT, WIDTH, compare, fitted, network, rows, train, within
-from tests.support import MiB, assert_same
+from tests.support import MiB, assert_same, run_python
 from torch_memkit._native import _C
 
 pytestmark = pytest.mark.filterwarnings("error:fit")
@@ -130,6 +130,25 @@ def test_operators_of_several_threads_run_at_the_same_time():
     (thread := threading.Thread(target=run)).start()
     run(), thread.join()
     assert not both_inside.broken
+
+
+def test_threads_that_read_the_generators_state_do_not_deadlock():
+    """Torch allocates that state while it holds the GIL and the generator's lock, as checkpointing makes it do."""
+    run_python("""
+        import faulthandler, threading
+
+        faulthandler.dump_traceback_later(100, exit=True)
+
+        def work():
+            for _ in range(300):
+                kept = [torch.ones(1 << 14) * 2 for _ in range(6)]
+                for _ in range(20):
+                    torch.get_rng_state()
+
+        with memkit.budget("512KiB", device="cpu"), memkit.track():
+            threads = [threading.Thread(target=work) for _ in range(3)]
+            [thread.start() for thread in threads], [thread.join() for thread in threads]
+    """)
 
 
 def test_a_refusal_names_the_operator_and_loses_nothing():

@@ -67,9 +67,17 @@ thread_local BeforeHostAllocation* before_allocation = nullptr;
 thread_local Payer* payer = nullptr;
 std::atomic<Loan (*)(c10::Device, size_t)> payer_of_all = nullptr;
 
+// `Generator.get_state` allocates while it holds both the GIL and the generator's lock. Making room may give the GIL
+// up, and a thread that took it and then waited for that generator would never give it back. Such a block still counts,
+// and the next allocation makes room for both.
+bool may_be_a_generators_state(size_t nbytes) {
+  constexpr size_t kLargestState = 8 << 10;
+  return nbytes <= kLargestState && Py_IsInitialized() && PyGILState_Check();
+}
+
 // A pass first drops what it can recompute, since that may save the pool from moving anything.
 Loan before_allocating(size_t nbytes) {
-  if (nbytes == 0 || wants_arena) return {};
+  if (nbytes == 0 || wants_arena || may_be_a_generators_state(nbytes)) return {};
   make_room_on_this_thread(nbytes);
   return Payer::tell_this_threads(c10::kCPU, nbytes);
 }
