@@ -147,16 +147,31 @@ std::optional<DrawRule> draw_rule(const Step& step) {
   return found != measured.end() ? found->second : measured[key] = measure(step, std::get<2>(key));
 }
 
+// How far a kernel moves a GPU's generator depends on the card and on the torch, so the kernel itself moves it.
+void draw_into_scratch_memory(Step& step, at::Generator generator, c10::Device device) {
+  const auto scratch = step.target.over(allocate(step.target.footprint().end, device));
+  std::lock_guard lock(generator.mutex());
+  step.call.random->before = generator.clone();
+  // This one has the same state under another lock. Setting the offset would make cuDNN's RNNs seed their dropout
+  // again.
+  fill(step, scratch, generator.graphsafe_get_state());
+}
+
 }  // namespace
 
-std::optional<at::Generator> cpu_generator(const c10::IValue& argument) {
+std::optional<at::Generator> generator_for(const c10::IValue& argument, c10::Device device) {
+  if (device.is_cuda()) {
+    auto generator = argument.isNone() ? at::globalContext().defaultGenerator(device) : argument.toGenerator();
+    return generator.defined() && generator.device().is_cuda() ? std::optional(generator) : std::nullopt;
+  }
   auto generator = argument.isNone() ? at::detail::getDefaultCPUGenerator() : argument.toGenerator();
   const auto* impl = generator.unsafeGetGeneratorImpl();
   if (!impl || typeid(*impl) != typeid(at::CPUGeneratorImpl)) return std::nullopt;
   return generator;
 }
 
-void skip_draw(Step& step, at::Generator generator, bool may_jump) {
+void skip_draw(Step& step, at::Generator generator, c10::Device device, bool may_jump) {
+  if (!device.is_cpu()) return draw_into_scratch_memory(step, generator, device);
   const DrawRule rule = may_jump ? draw_rule(step).value_or(DrawRule{}) : DrawRule{};
   std::lock_guard lock(generator.mutex());
   step.call.random->before = generator.clone();

@@ -5,6 +5,8 @@
 #include <list>
 #include <map>
 
+#include "torch/compat.h"
+
 namespace memkit::lazy {
 namespace {
 
@@ -22,7 +24,7 @@ class TemporaryBytes {
     // With a second reference to the value, evaluation knows that the recipe lives on.
     ValuePtr kept = storage_.value();
     storage_.attach(range);
-    owners_ = hold_.use_count();
+    owners_ = owners();
     if (may_be_written) digest_ = digest();
   }
   TemporaryBytes(const TemporaryBytes&) = delete;
@@ -37,7 +39,7 @@ class TemporaryBytes {
 
   // An alias that the operator made has no guard, and some operators write without saying so, as batch_norm does.
   void keep_if_needed() {
-    if (hold_.use_count() <= owners_ && (!digest_ || *digest_ == digest())) return;
+    if (owners() <= owners_ && (!digest_ || *digest_ == digest())) return;
     if (range_.size() < storage_.nbytes()) {
       storage_.drop_bytes();
       storage_.attach({0, storage_.nbytes()});
@@ -46,7 +48,14 @@ class TemporaryBytes {
   }
 
  private:
-  size_t digest() const { return std::hash<std::string_view>()({static_cast<const char*>(hold_.data()), range_.end}); }
+  // A kernel that is written in Python may leave a storage object behind, which nothing refers to.
+  size_t owners() const { return compat::count_owners(hold_) + compat::is_referred_to_by_python(storage_); }
+
+  size_t digest() const {
+    BareKernels bare;
+    const auto bytes = Geometry::contiguous({int64_t(range_.end)}, c10::kByte).over(hold_).cpu();
+    return std::hash<std::string_view>()({static_cast<const char*>(bytes.const_data_ptr()), range_.end});
+  }
 
   c10::Storage hold_;
   LazyStorage& storage_;
@@ -63,9 +72,11 @@ struct Need {
 };
 
 bool should_stay_lazy(const Call& call, const LazyStorage& storage, const Need& need, bool inside_block) {
-  if (need.written || call.kind == Kind::kReal || !storage.device().is_cpu() || storage.recomputed_too_often())
-    return false;
-  return inside_block || (storage.nbytes() >= kSmallestSlicedStorage && need.range.size() <= storage.nbytes() / 2);
+  if (need.written || call.kind == Kind::kReal || storage.recomputed_too_often()) return false;
+  if (inside_block) return true;
+  // Only the CPU can compute a part alone.
+  return storage.device().is_cpu() && storage.nbytes() >= kSmallestSlicedStorage &&
+         need.range.size() <= storage.nbytes() / 2;
 }
 
 }  // namespace

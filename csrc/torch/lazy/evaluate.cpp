@@ -137,6 +137,10 @@ void run(Plan& plan, const c10::Storage& destination, bool may_cache, bool resul
     Task& task = *next;
     Value& value = *task.value;
     if (task.buffer) {
+      if (task.buffer.device() != value.device) {
+        task.buffer = allocate(value.nbytes, value.device);
+        copy_bytes(value.bytes, task.buffer, {0, value.nbytes});
+      }
       if (task.in_destination) copy_bytes(task.buffer, destination, task.needed);
       continue;
     }

@@ -65,7 +65,7 @@ struct Value {
   std::shared_ptr<StableFile> file;  // Or else the value is a part of this file.
   int64_t file_offset = 0;
   std::shared_ptr<ScratchExtent> extent;  // Or else it is all of this.
-  c10::Storage bytes;                     // A copy of a real tensor, or a cached result.
+  c10::Storage bytes;                     // On the host: a copy of a real tensor, or a cached result.
   size_t misalignment = 0;                // Of the memory that it is given, and of its place in the extent.
 
   std::optional<c10::ScalarType> finite_as;  // The type as which it is known to hold ordinary numbers only.

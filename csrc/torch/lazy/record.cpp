@@ -4,10 +4,12 @@
 #include <ATen/MemoryOverlap.h>
 #include <c10/util/strides.h>
 
+#include "torch/compat.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/draws.h"
 #include "torch/lazy/eager.h"
 #include "torch/lazy/slicing.h"
+#include "torch/ops/facts.h"
 
 namespace memkit::lazy {
 namespace {
@@ -25,6 +27,10 @@ constexpr int64_t kLongRunBytes = 1 << 20;
 
 bool is_pointwise(Kind kind) { return kind == Kind::kArithmetic || kind == Kind::kPointwise; }
 bool is_number(const Operand& operand) { return operand.tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
+
+bool can_run_twice(const Call& call, c10::Device device) {
+  return device.is_cpu() || ops::facts_of(call.op).repeats(call.arguments(), device);
+}
 
 // Integers that meet a fraction are computed in the default dtype, which is global and cannot be replayed.
 bool may_use_default_dtype(const Call& call, c10::ScalarType result) {
@@ -49,7 +55,7 @@ std::optional<size_t> bytes_to_copy(const Call& call, c10::Device device) {
     bool may_cross_devices = call.kind == Kind::kCopy || (is_pointwise(call.kind) && is_number(operand));
     if (tensor.device() != device && !may_cross_devices) return std::nullopt;
     if (operand.lazy()) continue;
-    if (!tensor.is_cpu()) return std::nullopt;
+    if (!tensor.is_cpu() && tensor.device() != device) return std::nullopt;
     if (tensor.dim() > 0) bytes += Geometry::of(tensor).footprint().size();
   }
   return bytes;
@@ -57,12 +63,13 @@ std::optional<size_t> bytes_to_copy(const Call& call, c10::Device device) {
 
 bool worth_copying(size_t copied, size_t saved) { return copied <= std::max(kAlwaysCopiedBytes, saved / kCopiedShare); }
 
-// A real tensor can change behind our back, so the step gets its own copy.
+// A real tensor can change behind our back, so the step gets its own copy, on the host.
 at::Tensor private_copy(const at::Tensor& tensor) {
   auto geometry = Geometry::of(tensor);
-  const size_t nbytes = geometry.footprint().size();
-  auto bytes = allocate(nbytes, c10::kCPU);
-  if (nbytes) std::memcpy(bytes.mutable_data(), tensor.const_data_ptr(), nbytes);
+  const auto [begin, end] = geometry.footprint();
+  auto bytes = allocate(end - begin, c10::kCPU);
+  if (begin < end)
+    bytes_of(bytes).copy_(Geometry::contiguous({0}, c10::kByte).elements(begin, end).over(storage_of(tensor)));
   geometry.offset = 0;
   auto copy = geometry.over(std::move(bytes));
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
@@ -100,11 +107,11 @@ void add_sources(Step& step, const Call& call) {
       continue;
     }
     auto copy = private_copy(operand.tensor);
-    if (copy.dim() == 0 || copy.numel() == 0) {
-      put(step.call.arguments, operand.position, std::move(copy));
+    if (copy.numel() == 0 || (copy.dim() == 0 && operand.tensor.is_cpu())) {
+      put(step.call.arguments, operand.position, copy.to(operand.tensor.device()));
       continue;
     }
-    auto constant = std::make_shared<Value>(copy.storage().nbytes(), c10::kCPU);
+    auto constant = std::make_shared<Value>(copy.storage().nbytes(), operand.tensor.device());
     constant->bytes = copy.storage();
     step.sources.push_back({operand.position, std::move(constant), Geometry::of(copy)});
   }
@@ -123,7 +130,7 @@ std::optional<Geometry> run_on_stand_ins(const Call& call) {
   c10::DimVector sizes;
   for (const auto& [position, tensor, written] : call.operands) {
     sizes = at::infer_size_dimvector(sizes, tensor.sizes());
-    if (tensor.dim() == 0 && !LazyStorage::of(tensor)) continue;
+    if (tensor.dim() == 0 && tensor.is_cpu() && !LazyStorage::of(tensor)) continue;
     auto small = Geometry::contiguous(cut_down(tensor.sizes()), tensor.scalar_type());
     put(stack, position, small.over(allocate(small.footprint().end, c10::kCPU)).fill_(1));
   }
@@ -151,20 +158,20 @@ bool can_write(const Call& call, const Operand& target) {
 bool try_write(const Call& call, Step& step, c10::Device device) {
   if (call.kind == Kind::kDraw || call.kind == Kind::kOpaqueDraw) {
     size_t argument = *call.op.schema().argumentIndexWithName("generator");
-    auto generator = cpu_generator(step.call.arguments[argument]);
-    // A device's generator cannot be skipped ahead without the device to check it on.
-    if (!generator || !device.is_cpu()) return false;
+    auto generator = generator_for(step.call.arguments[argument], device);
+    if (!generator) return false;
     step.call.arguments[argument] = c10::IValue();
     step.call.random = {argument, {}, {}};
-    return succeeds([&] { skip_draw(step, *generator, call.kind == Kind::kDraw); });
+    return succeeds([&] { skip_draw(step, *generator, device, call.kind == Kind::kDraw); });
   }
   bool fits = false;
   if (call.kind == Kind::kRunTwice) {
-    // The target's old contents cannot cause an error, so untouched pages stand in for them.
-    if (!device.is_cpu() || std::ranges::count_if(call.operands, &Operand::lazy) > 1) return false;
+    // The target's old contents cannot cause an error, so uninitialized memory stands in for them.
+    if (!can_run_twice(call, device) || std::ranges::count_if(call.operands, &Operand::lazy) > 1) return false;
     return succeeds([&] {
+             const size_t nbytes = call.target()->lazy()->nbytes();
              auto stack = copy_arguments(call.arguments());
-             stack[*step.written] = step.target.over(reserve(call.target()->lazy()->nbytes(), {}));
+             stack[*step.written] = step.target.over(device.is_cpu() ? reserve(nbytes, {}) : allocate(nbytes, device));
              call.op.callBoxed(stack);
              fits = Geometry::of(stack[0].toTensor()) == step.target;
            }) &&
@@ -250,17 +257,19 @@ bool defer_pointwise_result(const Call& call, c10::Device device, size_t copied)
 // Runs the call, then swaps each result for a recipe.
 void run_and_record(const Call& call) {
   Step step = begin_step(call, {});
+  // On a GPU, a switch chooses the library that factorizes a matrix.
+  if (!call.operands[0].tensor.is_cpu()) step.call.settings.backends = ops::BackendSettings::current();
   add_sources(step, call);
   run_for_real(call, /*inside_block=*/true);
   const size_t count = call.op.schema().returns().size();
   for (step.result = 0; step.result < count; ++step.result) {
     auto& slot = call.stack[call.stack.size() - count + step.result];
     const auto& result = slot.toTensor();
-    if (result.numel() == 0 || !is_ordinary(result.key_set()) || result.is_view() || result.use_count() > 1 ||
-        result.storage().use_count() > 1)
+    if (result.numel() == 0 || !is_ordinary(result.key_set()) || result.is_view() ||
+        !compat::has_no_other_owner(result) || compat::has_other_owners(result.storage()))
       continue;
     step.target = Geometry::of(result);
-    slot = lazy_result(step, Kind::kRunTwice, result.storage().nbytes(), c10::kCPU);
+    slot = lazy_result(step, Kind::kRunTwice, result.storage().nbytes(), result.device());
   }
 }
 
@@ -324,7 +333,7 @@ bool defer_result(const Call& call) {
     return operand.tensor.strides() == c10::contiguous_strides(operand.tensor.sizes());
   });
   if (is_pointwise(call.kind) && contiguous) return defer_pointwise_result(call, device, *copied);
-  if (!device.is_cpu() || !worth_copying(*copied, first->tensor.nbytes())) return false;
+  if (!can_run_twice(call, device) || !worth_copying(*copied, first->tensor.nbytes())) return false;
   // The result's dtype is not known yet, so assume the worst.
   if (is_pointwise(call.kind) && may_use_default_dtype(call, c10::kFloat)) return false;
   run_and_record(call);

@@ -171,7 +171,7 @@ void LazyStorage::attach(Range range) {
               "a lazy tensor was first touched during graph capture. Call memkit.materialize() before capturing.");
   // In eager mode the memory would belong to the stream that made the tensor, and the caching allocator relies on it.
   c10::StreamGuard guard(home_stream_);
-  bool partial = !range.empty() && range.size() < nbytes();
+  bool partial = device().is_cpu() && !range.empty() && range.size() < nbytes();
   auto buffer =
       partial ? reserve(nbytes(), range, misalignment()) : allocate(nbytes(), device(), allocator(), misalignment());
   if (!range.empty())

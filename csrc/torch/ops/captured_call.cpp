@@ -62,6 +62,7 @@ BackendSettings BackendSettings::current() {
                            c10::get_default_dtype_as_scalartype(),
                            {},
                            context.blasPreferredBackend(),
+                           context.linalgPreferredBackend(),
                            context.allowFP16ReductionCuBLAS(),
                            context.allowBF16ReductionCuBLAS(),
                            context.allowFP16AccumulationCuBLAS(),
@@ -72,8 +73,9 @@ BackendSettings BackendSettings::current() {
 }
 
 std::string BackendSettings::as_text() const {
-  auto text = c10::str(mkldnn, cudnn, cudnn_benchmark, cudnn_deterministic, deterministic, warn_only, half_accumulation,
-                       half_reduction_on_cpu, default_dtype, blas, int(half_reduction), int(bfloat16_reduction));
+  auto text =
+      c10::str(mkldnn, cudnn, cudnn_benchmark, cudnn_deterministic, deterministic, warn_only, half_accumulation,
+               half_reduction_on_cpu, default_dtype, blas, linalg, int(half_reduction), int(bfloat16_reduction));
   for (auto each : precision) text += c10::str(",", int(each));
   return text;
 }
@@ -94,6 +96,7 @@ void BackendSettings::apply(const BackendSettings& now) const {
                    option != at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK);
   };
   if (blas != now.blas) context.setBlasPreferredBackend(blas);
+  if (linalg != now.linalg) context.setLinalgPreferredBackend(linalg);
   if (half_reduction != now.half_reduction) set_reduction(&at::Context::setAllowFP16ReductionCuBLAS, half_reduction);
   if (bfloat16_reduction != now.bfloat16_reduction)
     set_reduction(&at::Context::setAllowBF16ReductionCuBLAS, bfloat16_reduction);

@@ -22,6 +22,7 @@ struct BackendSettings {
   c10::ScalarType default_dtype;
   std::array<at::Float32Precision, 4> precision;
   at::BlasBackend blas;
+  at::LinalgBackend linalg;
   at::CuBLASReductionOption half_reduction, bfloat16_reduction;
   bool half_accumulation, half_reduction_on_cpu;
 };

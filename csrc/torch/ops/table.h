@@ -58,6 +58,7 @@ repeats_on_accelerator:
   native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit* _batch_norm_* cudnn_batch_norm
   miopen_batch_norm _fused_rms_norm _weight_norm_interface
   mm addmm+ _addmm_activation bmm baddbmm+ addbmm+ mv addmv+ dot vdot addr+ _scaled_mm* _grouped_mm _int_mm _trilinear
+  linalg_qr geqrf linalg_householder_product
   _cdist_forward _euclidean_dist linalg_cross _fft_r2c _fft_c2r _fft_c2c
   _scaled_dot_product_* _flash_attention_forward _efficient_attention_forward _cudnn_attention_forward
   convolution _convolution cudnn_convolution miopen_convolution _conv_depthwise2d conv_depthwise3d
