@@ -19,6 +19,7 @@ NAMES = [
     "loading",
     "pinned",
     "loader",
+    "share",
     "transfer",
     "gpu_training",
     "fit",

@@ -9,8 +9,8 @@ with _importing(globals(), "budget"):
     from torch_memkit.budgeting import budget
 with _importing(globals(), "auto_checkpoint"):
     from torch_memkit.checkpoint import auto_checkpoint
-with _importing(globals(), "DataLoader", "collate", "prefetch"):
-    from torch_memkit.data import DataLoader, collate, prefetch
+with _importing(globals(), "DataLoader", "collate", "prefetch", "share"):
+    from torch_memkit.data import DataLoader, collate, prefetch, share
 with _importing(globals(), "fit"):
     from torch_memkit.fitting import fit
 with _importing(globals(), "schedule"):
@@ -60,6 +60,7 @@ __all__ = [
     "record_stream",
     "replay",
     "schedule",
+    "share",
     "stream_role",
     "stream_safe",
     "to_device",
