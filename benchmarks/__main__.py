@@ -14,6 +14,8 @@ import torch
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 NAMES = [
     "run",
+    "card",
+    "libraries",
     "lazy",
     "weights",
     "loading",
@@ -33,6 +35,8 @@ NAMES = [
     "tracking",
     "dry_run",
 ]
+# These are options of another benchmark.
+MODULES = {"card": ["benchmarks.run", "--card"], "libraries": ["benchmarks.run", "--libraries"]}
 NEED_CUDA = {"pinned", "loader", "together"}
 # The emulator's race check would add to the CPU time that these measure.
 UNCHECKED = {**os.environ, "CUDA_EMULATOR_UNCHECKED": "1"}
@@ -48,7 +52,8 @@ def machine() -> str:
 
 def section(name: str) -> str:
     """What the benchmark prints, under its command and the machine."""
-    arguments = [*(["-m", "tests.cuda_emulator"] if name in NEED_CUDA else []), "-m", f"benchmarks.{name}"]
+    module = MODULES.get(name, [f"benchmarks.{name}"])
+    arguments = [*(["-m", "tests.cuda_emulator"] if name in NEED_CUDA else []), "-m", *module]
     tables = subprocess.run(
         [sys.executable, *arguments], env=UNCHECKED, check=True, stdout=subprocess.PIPE, text=True
     ).stdout

@@ -1,5 +1,6 @@
 """Unchanged programs under `torch-memkit run`, beside plain torch and a plain pager: python -m benchmarks.run
 
+With --libraries it runs the compiled, distributed and quantized jobs.
 With --card it runs each job on an emulated GPU that is too small for it. With --fill it runs the jobs
 that need no download on the GPU, with batches that fill it.
 """
@@ -41,6 +42,14 @@ TIGHT_BUDGETS = {
     "long_context": 96,
     "diffusion": 64,
     "decode": 256,
+}
+# Compiled, distributed and quantized. Each has its arguments.
+LIBRARY_BUDGETS = {
+    "compiled": 256,
+    "compiled layers": 256,
+    "distributed ddp": 128,
+    "distributed fsdp": 128,
+    "quantized": 128,
 }
 AMPLE = 16 << 10
 # On a GPU, TRL needs Triton, and the emulator is too slow for the longest context.
@@ -103,6 +112,28 @@ def below_the_largest_operator(names: list[str]) -> None:
     print_table("On the CPU, in less than the largest operator needs", header, [*rows, mean])
 
 
+def with_other_libraries() -> None:
+    """A first run fills Inductor's cache. Of two ranks, the figures are the first one's."""
+    rows, ratios = [], []
+    for job, budget in LIBRARY_BUDGETS.items():
+        name, *arguments = job.split()
+        ranks = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2") if name == "distributed" else ()
+        command = *ranks, JOBS / f"{name}.py", *arguments
+        if name == "compiled":
+            figures_of(*command)
+        plain, ours = figures_of(*command), figures_of("-m", "torch_memkit", "run", f"--budget={budget}MiB", *command)
+        ratios.append(ours["seconds"] / plain["seconds"])
+        sizes, verdict = (
+            (plain["growth_mib"], budget, ours["growth_mib"]),
+            "yes" if holds(ours, plain, budget) else "NO",
+        )
+        rows.append((f"`{job}`", *sizes, verdict, plain["seconds"], f"{ratios[-1]:.2f}×"))
+        print(rows[-1], file=sys.stderr)
+    header = "Job", "Plain MiB", "Budget", "Growth MiB", "Holds", "Plain seconds", "Time"
+    mean = "Geometric mean", *[""] * 5, f"{statistics.geometric_mean(ratios):.2f}×"
+    print_table("On the CPU", header, [*rows, mean])
+
+
 def beside_the_cached_loss() -> None:
     theirs = figures_of(JOBS / "contrastive_cached.py", MINI_BATCH)
     budget = int(theirs["growth_mib"] * 0.85)
@@ -151,7 +182,10 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="JOB", default=list(TIGHT_BUDGETS))
     parser.add_argument("--card", action="store_true")
     parser.add_argument("--fill", action="store_true")
+    parser.add_argument("--libraries", action="store_true")
     options = parser.parse_args()
+    if options.libraries:
+        return with_other_libraries()
     names = [name for name in options.names if name in BUDGETS]
     if options.fill:
         header = "Job", "Batch", "Plain MiB", "Budget", "Reserved MiB", "Time", "Bit-equal"

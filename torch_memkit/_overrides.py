@@ -20,6 +20,9 @@ Around = Callable[..., Any]
 
 
 class Override:
+    def __new__(cls, module: torch.nn.Module, name: str, around: Around) -> "Override":
+        return super().__new__(_class_for(f"{type(module).__module__}.{type(module).__qualname__}.{name}"))
+
     def __init__(self, module: torch.nn.Module, name: str, around: Around) -> None:
         self.around: Around | None = around
         self.__name__ = name
@@ -68,6 +71,13 @@ class Override:
         """For a class that copies its attributes by itself."""
         module = self._owner()
         return functools.partial, (self.inner,) if self.inner else (getattr(type(module), self.__name__), module)
+
+
+@functools.cache
+def _class_for(method: str) -> type[Override]:
+    """Torch's compiler counts variants, and learns which sizes vary, by code object. So each method has its own."""
+    call = types.FunctionType(Override.__call__.__code__.replace(co_name=method), globals())
+    return type(Override.__name__, (Override,), {"__call__": call})
 
 
 class Overrides:

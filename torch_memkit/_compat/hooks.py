@@ -12,6 +12,8 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.nn import Module
 
+from torch_memkit._compat.patches import surrounded
+
 Hook = Callable[..., None]
 Register = Callable[[Hook], Any]
 
@@ -66,10 +68,17 @@ def looking_on(hooks: Mapping[Register, Hook]) -> Iterator[None]:
             handler = compiler.callback_handler
             stack.callback(_discard, lambda: handler.start_callbacks, handler.register_start_callback(take_off))
             stack.callback(_discard, lambda: handler.end_callbacks, handler.register_end_callback(put_on))
+        stack.enter_context(surrounded(torch._guards.GuardsSet, "add", _add_guard))
         # Not `catch_warnings`, which would also undo the filters that the block sets.
         warnings.filterwarnings("ignore", _COMPILE_WARNING, UserWarning)
         stack.callback(_discard, lambda: warnings.filters, warnings.filters[0])
         yield
+
+
+def _add_guard(add: Hook, guards: object, guard: Any, /, *args: Any, **kwargs: Any) -> None:
+    """The compiler guards the global hooks only around a module that has a `forward` of its own, as under `fit`."""
+    if "_dot_modules_dot_module']._global_forward_" not in guard.name:
+        add(guards, guard, *args, **kwargs)
 
 
 def _discard(items: Callable[[], Any], item: object) -> None:

@@ -36,8 +36,3 @@ def _cast(weight: torch.Tensor, given: Any, *args: Any, **kwargs: Any) -> Any:
         for method in filter(None, (listener() for listener in _listeners)):
             method(weight, value)
     return value
-
-
-def is_under_ddp() -> bool:
-    """From inside a forward pass."""
-    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None

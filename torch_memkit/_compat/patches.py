@@ -33,3 +33,14 @@ def replaced(owner: object, name: str, stand_in: Callable[..., Any], applies: Ca
             yield
     finally:
         is_open = False
+
+
+def surrounded(owner: object, name: str, around: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """`around` gets the original function, and then the arguments of each call."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    return assigned(owner, name, call)

@@ -13,6 +13,7 @@ import torch
 from torch_memkit._changes import to_the_end
 from torch_memkit._compat import cublas
 from torch_memkit._compat import modules as compat
+from torch_memkit._compat.integrations import Integrations
 from torch_memkit._device import ExpandableSegments
 from torch_memkit._native import _C
 from torch_memkit.budgeting._models import Models, let_weights_join
@@ -43,6 +44,8 @@ class _Covered:
         self.models = Models(device, self.account)
         self._held = (
             SavingPatches.shared(),
+            Integrations.shared(),
+            _C.SeeingInsideSubclasses(),
             device.type == "cuda" and not self.account.is_dry() and ExpandableSegments(device),
         )
         self._moved = self._written = 0

@@ -98,8 +98,8 @@ class FitDriver(PoolDriver):
             names = ", ".join(sorted(stuck, key=stuck.__getitem__, reverse=True)[:3])
             self.tell(
                 f"fit cannot move {format_size(sum(stuck.values()))}, which stays resident and counts against the "
-                f"budget: {names}{f' and {len(stuck) - 3} more' if len(stuck) > 3 else ''}. They are sharded, or other "
-                "code has their addresses, as arrays, older aliases, DDP, torch.compile and custom kernels do.",
+                f"budget: {names}{f' and {len(stuck) - 3} more' if len(stuck) > 3 else ''}. Other code has their "
+                "addresses, as arrays, CUDA graphs, and aliases or a DDP wrapper from before the call of fit do.",
                 "stuck",
             )
 

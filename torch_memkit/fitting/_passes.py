@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_memkit._compat import optimizers as compat
+from torch_memkit._compat.integrations import ddp
 from torch_memkit._native import _C
 from torch_memkit.checkpoint._driver import Driver
 from torch_memkit.checkpoint._workload import Conditions, Missing, Workload
@@ -42,7 +42,7 @@ class PoolDriver(Driver):
 
     def run(self, model: torch.nn.Module, call: Callable[[], Any], inputs: Any, is_example: bool = False) -> Any:
         with self._lock:
-            self.state.is_under_ddp = compat.is_under_ddp()
+            self.state.has_plain_buckets = ddp.has_buckets_outside_pool()
             self._count(is_training=True)
         return super().run(model, call, inputs, is_example)
 

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch_memkit import _compat, _nested
 from torch_memkit._changes import plain_modes
 from torch_memkit._compat import optimizers as compat
+from torch_memkit._compat.integrations import fsdp
 from torch_memkit._native import _C
 from torch_memkit.weights._holder import Holder
 from torch_memkit.weights._offloading import bytes_of
@@ -37,7 +38,7 @@ class State:
     def __init__(self, model: nn.Module, holder: Holder, earlier: Sequence["State"]) -> None:
         """It takes the place of the `earlier` ones, and knows the optimizers that they have found."""
         self.holder = holder
-        self.is_under_ddp = False
+        self.has_plain_buckets = False
         self.after_step: Callable[[], None] = lambda: None
         self.moved_bytes: int | None = None
         self._moved_before = 0
@@ -47,12 +48,11 @@ class State:
             optimizer for state in earlier for optimizer in state.optimizers
         )
         self._latest_with_gradient: nn.Parameter | None = None
-        # FSDP puts gathered weights in the place of its own for the length of a pass.
-        sharded = [module for module in model.modules() if hasattr(module, "unshard") and hasattr(module, "reshard")]
-        self._sharded = weakref.WeakSet(part for module in sharded for part in module.modules())
-        own = self._find_weights(model)
-        self._shards = {name: weight for name, weight in model.named_parameters() if id(weight) not in own}
-        self._shard_ids = set(map(id, self._shards.values()))
+        self._sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._shards: dict[str, nn.Parameter] = {}
+        self._shard_ids: set[int] = set()
+        self._sees_inside_subclasses: _C.SeeingInsideSubclasses | None = None
+        self._find_shards(model)
         self.endings = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, self.endings.close)
 
@@ -80,18 +80,21 @@ class State:
         """Lets go of the model, and leaves its tensors where they are."""
         self._finalizer()
         self._weights, self._shards, self._shard_ids, self.optimizers = {}, {}, set(), weakref.WeakSet()
+        self._sees_inside_subclasses = None
 
     def update(self) -> None:
         """Between passes, takes the tensors that the program has put in the model, or has stopped sharing."""
         model = self.holder.module()
         assert model is not None
         self.holder.account.take_addresses_back()
+        self._find_shards(model)
         earlier, self._weights = self._weights, self._find_weights(model)
         for key in (earlier.keys() - self._weights.keys()) & self._hooks.keys():
             self._hooks.pop(key).remove()
         weights = [weight for _, weight in self._weights.values() if not nn.parameter.is_lazy(weight)]
         buffers = {name: t for name, t in model.named_buffers() if self._is_dense(t) and t.nbytes >= _SMALLEST_BUFFER}
         self._take({id(weight): weight for weight in weights} | buffers)
+        self._take_inner_tensors(model, [*weights, *self._shards.values()])
         for weight in weights:
             if weight.requires_grad and id(weight) not in self._hooks:
                 self._hooks[id(weight)] = weight.register_post_accumulate_grad_hook(weakly(self._on_gradient))
@@ -110,8 +113,7 @@ class State:
         }
         device = self.holder.device
         return {
-            kind: {name: t for name, t in tensors.items() if not nn.parameter.is_lazy(t) and t.device == device}
-            for kind, tensors in kinds.items()
+            kind: {name: t for name, t in _unwrapped(tensors) if t.device == device} for kind, tensors in kinds.items()
         }
 
     def sizes(self, is_training: bool) -> Sizes:
@@ -128,9 +130,13 @@ class State:
         exposed = sum(_C.storage_bytes(tensor) for tensor in cells if _C.is_exposed(tensor))
         outside = bytes_of(tensor for tensor in tensors if not _C.is_offloaded(tensor))
         trained = {name: w for name, w in kinds[WEIGHTS].items() if is_training and w.requires_grad}
-        movable += [w.nbytes for name, w in trained.items() if w.grad is None and name not in self._shards]
-        outside += bytes_of(w for name, w in trained.items() if w.grad is None and name in self._shards)
-        if self.is_under_ddp:
+        movable += [weight.nbytes for weight in trained.values() if weight.grad is None]
+        for shard in self._shards.values() if is_training else ():
+            if shard.requires_grad and shard.grad is None:
+                is_movable = all(map(_C.is_offloaded, _nested.dense_tensors(shard)))
+                movable += [bytes_of([shard])] * is_movable
+                outside += bytes_of([shard]) * (not is_movable)
+        if self.has_plain_buckets:
             outside += stuck.setdefault("DDP's buckets", sum(weight.nbytes for weight in trained.values()))
         return Sizes(sum(movable), outside + exposed, outside, max(movable, default=0), stuck)
 
@@ -141,6 +147,32 @@ class State:
     @property
     def has_optimizer(self) -> bool:
         return len(self.optimizers) > 0
+
+    def _find_shards(self, model: nn.Module) -> None:
+        """FSDP2 puts gathered weights in the place of its own for the length of a pass."""
+        sharded = [module for module in model.modules() if hasattr(module, "unshard") and hasattr(module, "reshard")]
+        if sharded:
+            prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+            self._sharded = weakref.WeakSet(part for module in sharded for part in module.modules())
+            self._shards = {prefixes.get(part, "") + name: shard for part, name, shard in fsdp.sharded_weights(model)}
+            self._shard_ids = set(map(id, self._shards.values()))
+
+    def _take_inner_tensors(self, model: nn.Module, weights: Sequence[torch.Tensor]) -> None:
+        """Those of the weights that are wrapper subclasses, as shards and quantized weights are."""
+        wrappers = [weight for weight in weights if _compat.inner_tensors(weight) is not None]
+        if not wrappers:
+            return
+        self._sees_inside_subclasses = self._sees_inside_subclasses or _C.SeeingInsideSubclasses()
+        self._take({(id(w), i): inner for w in wrappers for i, inner in enumerate(_nested.dense_tensors(w))})
+
+        def to_cell(shard: torch.Tensor) -> torch.Tensor:
+            copy = shard.detach().clone()
+            self._take({id(copy): copy})
+            return copy
+
+        if self._shards:
+            with plain_modes():
+                fsdp.move_shards(model, self.holder.device, to_cell)
 
     def _find_weights(self, model: nn.Module) -> dict[int, tuple[str, nn.Parameter]]:
         found: dict[int, tuple[str, nn.Parameter]] = {}
@@ -201,7 +233,8 @@ class State:
         for optimizer in self.optimizers if only is None else [only]:
             for weight, state in optimizer.state.items():
                 if self._is_own(weight):
-                    yield from ((t, weight) for t in _nested.leaves(state) if isinstance(t, torch.Tensor))
+                    tensors = [leaf for leaf in _nested.leaves(state) if isinstance(leaf, torch.Tensor)]
+                    yield from ((tensor, weight) for tensor in _nested.dense_tensors(tensors))
 
     def _take_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
         counts: collections.Counter[int] = collections.Counter()
@@ -231,6 +264,15 @@ class State:
             self._take_optimizer_state(optimizer)
             self.note_step()
             self.after_step()
+
+
+def _unwrapped(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """With the tensors inside a wrapper subclass in its place, and without torch's weights of unknown shape."""
+    for name, tensor in tensors.items():
+        if (inner := _compat.inner_tensors(tensor)) is not None:
+            yield from _unwrapped({f"{name}.{part}": each for part, each in inner.items()})
+        elif not nn.parameter.is_lazy(tensor):
+            yield name, tensor
 
 
 def _remove_all(hooks: dict[int, Any]) -> None:

@@ -10,6 +10,7 @@ from torch_memkit import _nested
 from torch_memkit._changes import plain_modes, to_the_end
 from torch_memkit._compat import cublas
 from torch_memkit._compat import modules as compat
+from torch_memkit._compat.integrations import Integrations
 from torch_memkit._device import Device, accelerator_device, share_of_free
 from torch_memkit._native import _C
 from torch_memkit._overrides import Override, Overrides, overrides_of
@@ -46,7 +47,7 @@ class Offloading(Holder):
         super().__init__(module, device)
         self.options = options
         self._claim: _C.Claim | None = None
-        self._patches: SavingPatches | None = None
+        self._patches: tuple[SavingPatches, Integrations] | None = None
         self.origins = {id(t): _Origin(t, t.device, _C.is_lazy(t)) for t in (*module.parameters(), *module.buffers())}
         for other in earlier:
             self.origins |= {key: origin for key, origin in other.origins.items() if key in self.origins}
@@ -87,7 +88,7 @@ class Offloading(Holder):
     def account(self) -> "_C.Account":
         if self.device not in self.accounts:
             start_engine(self.device)
-            self._patches = SavingPatches.shared()
+            self._patches = SavingPatches.shared(), Integrations.shared()
             module, on_cpu = self.module(), self.device.type == "cpu"
             # A second copy on disk pays only if the page cache can hold it beside the first.
             needed = _CACHE_HEADROOM * bytes_of(module.parameters() if module else ())

@@ -15,6 +15,7 @@ PYBIND11_MODULE(_C, module) {
   memkit::bind_data(module);
   memkit::bind_weights(module);
   memkit::bind_pool(module);
+  memkit::bind_foreign(module);
   memkit::bind_meter(module);
   memkit::bind_dry_run(module);
   memkit::bind_tape(module);

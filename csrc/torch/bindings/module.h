@@ -18,6 +18,7 @@ void bind_streams(py::module_& module);
 void bind_data(py::module_& module);
 void bind_weights(py::module_& module);
 void bind_pool(py::module_& module);
+void bind_foreign(py::module_& module);
 void bind_meter(py::module_& module);
 void bind_dry_run(py::module_& module);
 void bind_tape(py::module_& module);

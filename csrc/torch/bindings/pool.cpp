@@ -10,6 +10,7 @@
 #include "torch/deferred/take_over.h"
 #include "torch/meter/meter.h"
 #include "torch/pool/addresses.h"
+#include "torch/pool/collectives.h"
 #include "torch/pool/exposure.h"
 #include "torch/pool/lock.h"
 #include "torch/pool/process.h"
@@ -143,6 +144,7 @@ void bind_account(py::module_& module) {
           [](Account& account) {
             pool::Lock lock;
             pool::end_addresses_of_finished_nodes();
+            pool::end_leases_of_finished_collectives();
             for (const auto& cell : std::exchange(account.lingering, {})) pool::try_to_take_address_back(cell);
           },
           WithoutGil())

@@ -38,13 +38,7 @@ void bind_weights(py::module_& module) {
     const auto& storage = lazy::storage_of(tensor);
     return storage && compat::has_other_owners(storage);
   });
-  module.def("has_foreign_memory", [](const at::Tensor& tensor) {
-    const auto& storage = lazy::storage_of(tensor);
-    const auto deleter = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_deleter();
-    const bool is_torchs =
-        deleter == c10::GetCPUAllocator()->raw_deleter() || deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
-    return storage.device().is_cpu() && !storage.allocator() && !storage.resizable() && !is_torchs;
-  });
+  module.def("has_foreign_memory", &lazy::has_foreign_memory);
   module.def("count_owners", [](const at::Tensor& tensor) { return compat::count_owners(lazy::storage_of(tensor)); });
   module.def("storage_id", [](const at::Tensor& tensor) {
     return reinterpret_cast<uintptr_t>(lazy::storage_of(tensor).unsafeGetStorageImpl());

@@ -10,9 +10,12 @@ namespace memkit::lazy {
 Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)
     : op(op), kind(kind_of(op)), keys(ops::below(kModeKey, keys)), stack(stack) {
   const auto& facts = ops::facts_of(op);
+  // Another library's schema may keep quiet about a write, unless it is made for torch.compile, which relies on it.
+  const bool may_write_all = kind == Kind::kReal && !op.hasKernelForDispatchKey(c10::DispatchKey::Meta);
   ops::for_each_tensor(arguments(), [&](const at::Tensor& tensor, Position position) {
     const bool reshaped = facts.changes_shape && position.argument == 0;
-    operands.push_back({position, tensor, reshaped || facts.writes_to(position.argument, arguments())});
+    operands.push_back(
+        {position, tensor, may_write_all || reshaped || facts.writes_to(position.argument, arguments())});
   });
 }
 

@@ -1,7 +1,9 @@
 // The kernel that sees every operator inside a context, and every ATen operator on a lazy tensor.
 //
-// It sits above autograd, so it sees composite operators whole. Other libraries' operators need no kernel: they ask
-// for a lazy tensor's storage like any code outside the dispatcher, whenever they were registered.
+// It sits above autograd, so it sees composite operators whole. Other libraries' operators come here through
+// `pool/foreign.h`. Without a pool, they ask for a lazy tensor's storage like any code outside the dispatcher.
+#include "torch/lazy/dispatch.h"
+
 #include <ATen/core/PythonFallbackKernel.h>
 
 #include "torch/lazy/eager.h"
@@ -9,10 +11,15 @@
 #include "torch/lazy/pinned_factories.h"
 #include "torch/lazy/record.h"
 #include "torch/modes.h"
+#include "torch/ops/before_kernels.h"
 #include "torch/ops/dispatch_modes.h"
 
 namespace memkit::lazy {
 namespace {
+
+using IsInsideSubclass = ThreadFlag<struct IsInsideSubclassName>;
+
+int seers_inside_subclasses = 0;  // Under the GIL.
 
 void run_on_metadata(const Call& call) {
   {
@@ -98,18 +105,40 @@ void dispatch_real(const Call& call, bool inside_block, bool in_role) {
   if (in_role) move_to_role_allocator(call.stack.back());
 }
 
-// The operators that a mode calls do not come back here, so a provider must lend its bytes around the mode.
-bool stays_managed_under_modes(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
-  bool any_managed = false, any_subclass = false;
-  ops::for_each_tensor(ops::arguments_of(op, stack), [&](const at::Tensor& tensor, Position) {
-    any_managed |= is_managed(tensor);
-    any_subclass |= tensor.key_set().has(c10::DispatchKey::Python);
-  });
-  return any_managed && !any_subclass && !ops::is_under_tracing_mode();
+bool any_operand(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
+                 bool (*is_such)(const at::TensorBase&)) {
+  bool found = false;
+  ops::for_each_tensor(ops::arguments_of(op, stack),
+                       [&](const at::Tensor& tensor, Position) { found |= is_such(tensor); });
+  return found;
 }
 
-void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+bool is_subclass(const at::TensorBase& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); }
+
+void catch_inner_operator(const ops::KernelCall& call) {
+  if (!IsInsideSubclass::active) return call.run();
+  IsInsideSubclass only_its_own(false);
+  ops::IsInsideKernel makes_cells(false);
+  const auto now = c10::impl::tls_local_dispatch_key_set();
+  if (!now.excluded_.has(kTensorKey) || !any_operand(call.op, call.stack, &is_managed)) return call.run();
+  c10::impl::ForceDispatchKeyGuard with_our_key(now.included_, now.excluded_.remove(kTensorKey));
+  call.op.redispatchBoxed(call.keys.add(kTensorKey), &call.stack);
+}
+
+}  // namespace
+
+SeeingInsideSubclasses::SeeingInsideSubclasses() {
+  ops::set_gate(ops::Gatekeeper::kSubclasses, &catch_inner_operator);
+  ++seers_inside_subclasses;
+}
+
+SeeingInsideSubclasses::~SeeingInsideSubclasses() {
+  if (--seers_inside_subclasses == 0) ops::set_gate(ops::Gatekeeper::kSubclasses, nullptr);
+}
+
+void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   MetadataOnly nested_operators_may_read(false);
+  IsInsideSubclass has_come_here(false);
   const bool modes_apply = keys.has(kModeKey);
   std::optional<ModesGuard> role_off;
   if (modes_apply && current_modes.host_allocator && !is_served_by_role(op))
@@ -119,8 +148,13 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   std::optional<ops::WithoutDispatchModes> unseen;
   if (keys.has(c10::DispatchKey::Python)) {
     snapshot.emplace();
-    // Lazy operands get their bytes for good, when the kernel asks for them.
-    if (!stays_managed_under_modes(op, *stack)) return op.redispatchBoxed(ops::below(kModeKey, keys), stack);
+    // The operators that a mode calls do not come back here, so a provider must lend its bytes around the mode. In any
+    // other case, lazy operands get their bytes for good, when the kernel asks for them.
+    const bool has_subclass = any_operand(op, *stack, &is_subclass), is_tracing = ops::is_under_tracing_mode();
+    if (has_subclass || is_tracing || !any_operand(op, *stack, &is_managed)) {
+      IsInsideSubclass inside(has_subclass && !is_tracing);
+      return op.redispatchBoxed(ops::below(kModeKey, keys), stack);
+    }
     // A view that has been through Python can no longer be made a guarded tensor.
     if (!needs_values(kind_of(op))) unseen.emplace(), keys = keys.remove(c10::DispatchKey::Python);
   }
@@ -148,14 +182,13 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   }
 }
 
-}  // namespace
 }  // namespace memkit::lazy
 
 void memkit::install_kernels() {
   // Never unregistered: lazy tensors may outlive every destructor.
   [[maybe_unused]] static auto* registrations = [] {
     auto& dispatcher = c10::Dispatcher::singleton();
-    auto boxed = c10::KernelFunction::makeFromBoxedFunction<&lazy::kernel>();
+    auto boxed = c10::KernelFunction::makeFromBoxedFunction<&lazy::dispatch>();
     TORCH_CHECK(!dispatcher.hasBackendFallbackForDispatchKey(ops::kModeKey), "the dispatch key ", ops::kModeKey,
                 " is taken, by torch or by another library.");
     TORCH_CHECK(ops::comes_before(ops::kTensorKey, ops::kModeKey) &&

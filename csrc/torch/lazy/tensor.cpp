@@ -1,6 +1,7 @@
 #include "torch/lazy/tensor.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -210,6 +211,14 @@ void LazyStorage::forbid_access() {
   count_as_lazy(nbytes());
   release_data_and_set_meta_custom_data_ptr_error_msg_(
       "this tensor is lazy and has no bytes yet. Call memkit.materialize() on it first.");
+}
+
+bool has_foreign_memory(const at::Tensor& tensor) {
+  const auto& storage = storage_of(tensor);
+  const auto deleter = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_deleter();
+  const bool is_torchs =
+      deleter == c10::GetCPUAllocator()->raw_deleter() || deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
+  return storage.device().is_cpu() && !storage.allocator() && !storage.resizable() && !is_torchs;
 }
 
 at::Tensor make_lazy_tensor(const Geometry& geometry, ValuePtr value, c10::Allocator* pinned) {

@@ -128,6 +128,9 @@ inline const c10::Storage& storage_of(const at::TensorBase& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage();
 }
 
+// Whether it is on the CPU, in memory that torch has not allocated: an array's, or a mapped file's.
+bool has_foreign_memory(const at::Tensor& tensor);
+
 // Whether its storage has a provider.
 inline bool is_managed(const at::TensorBase& tensor) {
   auto* storage = LazyStorage::of(tensor);

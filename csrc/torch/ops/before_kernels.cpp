@@ -10,7 +10,7 @@ namespace {
 
 // Another thread may still be in our kernel when the last gate goes, so nothing here is ever destroyed.
 struct Gates {
-  std::array<std::atomic<Gate>, 2> all{};
+  std::array<std::atomic<Gate>, 3> all{};
   std::unordered_map<c10::OperatorHandle, c10::SafeKernelFunction> factories;  // Torch's kernels. Filled once.
   std::vector<c10::RegistrationHandleRAII> registrations;
   std::string fallback_origin;

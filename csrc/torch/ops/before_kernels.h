@@ -9,7 +9,7 @@
 namespace memkit::ops {
 
 // A call passes their gates in this order.
-enum class Gatekeeper { kPool, kDryRun };
+enum class Gatekeeper { kSubclasses, kPool, kDryRun };
 
 struct KernelCall {
   const c10::OperatorHandle& op;

@@ -58,6 +58,8 @@ bool is_capturing(c10::Stream stream) {
          status != 0;
 }
 
+void RelaxedCapture::exchange() { runtime_call("cudaThreadExchangeStreamCaptureMode", &other_mode_); }
+
 void* address_on(c10::Device device, void* pinned) {
   // As `cudaPointerAttributes`, with room for the fields that later versions add.
   struct {

@@ -11,6 +11,19 @@ PageLock& page_lock();
 
 bool is_capturing(c10::Stream stream);
 
+// While it lives, this thread may wait for work outside a capture that is under way.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { exchange(); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { exchange(); }
+
+ private:
+  void exchange();
+
+  int other_mode_ = 2;  // cudaStreamCaptureModeRelaxed.
+};
+
 // The address at which a device reaches pinned memory, or null if it cannot. Under WSL2 it is not the host's address.
 void* address_on(c10::Device device, void* pinned);
 

@@ -1,9 +1,13 @@
 #include "torch/pool/account.h"
 
+#include "torch/current_stream.h"
 #include "torch/locks.h"
 #include "torch/meter/device_watch.h"
 #include "torch/modes.h"
+#include "torch/pinned/driver.h"
 #include "torch/pool/addresses.h"
+#include "torch/pool/collectives.h"
+#include "torch/pool/foreign.h"
 #include "torch/pool/lock.h"
 #include "torch/pool/process.h"
 #include "torch/pool/scope.h"
@@ -30,6 +34,7 @@ Account::Account(c10::Device device, int64_t limit, std::string folder, Options 
     : device_(device), options_(std::move(options)), mover_(device, std::move(folder)), limit_(limit) {
   install_kernels();
   ops::install_interceptor_kernels();
+  install_foreign_operators();
   Lock lock;
   options_.may_cache = options_.may_cache && !mover_.is_dry() && tiers::Engine::is_on_disk(mover_.folder());
   if (device.is_cpu() && !mover_.is_dry()) arena_.emplace(/*serves_all=*/options_.owns_results);
@@ -95,6 +100,8 @@ bool Account::forget_block(const void* block) {
   return true;
 }
 
+bool Account::is_capturing() const { return !device_.is_cpu() && pinned::is_capturing(current_stream(device_)); }
+
 int64_t Account::target() const {
   if (!options_.owns_results) return limit_;
   return limit_ - std::max(limit_ / kHeadroom, std::min(kLeastHeadroom, limit_ / kMostHeadroom));
@@ -151,14 +158,18 @@ bool Account::evict_for(size_t nbytes) {
   // Memory that is leaving can be had without evicting anything, by waiting for its copy.
   auto spare = [&] { return target() - (used() - mover_.leaving_bytes()) - int64_t(nbytes); };
   if (spare() < 0) {
+    if (is_capturing()) return false;
     has_run_short_ = true;
+    let_go_of_resized();
+    end_leases_of_finished_collectives();
     for (const auto& cell : std::exchange(lingering, {})) try_to_take_address_back(cell);
-    if (!may_have_passing_leases()) peaks_.exposed = std::max(peaks_.exposed, exposed_bytes_);
+    if (!may_have_passing_leases() && !has_unfinished_collectives())
+      peaks_.exposed = std::max(peaks_.exposed, exposed_bytes_);
     mover_.allow_leaving(limit_);
   }
   while (spare() < 0) {
     try {
-      if (!evict_one()) break;
+      if (!evict_one() && (used() + int64_t(nbytes) <= limit_ || !wait_for_a_collective())) break;
     } catch (const std::system_error&) {
       // When the disk is full, saving is how the user keeps the work. That comes before the budget.
       if (!AddressScope::is_saving()) throw;

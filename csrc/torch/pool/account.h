@@ -61,6 +61,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   const tiers::Mover& mover() const { return mover_; }
   Adviser& adviser() { return adviser_; }
   Overflow& overflow() { return overflow_; }
+  // Whether this thread's work on the device goes into a CUDA graph. Nothing moves meanwhile, and no cell is made.
+  bool is_capturing() const;
 
   // account.cpp
 
@@ -160,6 +162,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   CellPtr add_cell(const c10::Storage& storage, tiers::Buffer buffer);
   void add_cell_over(const c10::Storage& storage, const c10::Storage& real);
   void take_from_other_account(const CellPtr& cell);
+  void let_go_of_resized();
   void remove(const CellPtr& cell);
 
   const c10::Device device_;
@@ -177,6 +180,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   ska::flat_hash_set<CellPtr> cells_;  // Until their storages die.
   int64_t all_cell_bytes_ = 0;         // Of those, wherever they are.
   int64_t cell_bytes_ = 0;             // Resident or exposed.
+  ska::flat_hash_set<CellPtr> exposed_;
   int64_t exposed_bytes_ = 0, claimed_bytes_ = 0;
   std::atomic<int64_t> block_bytes_ = 0;
   ska::flat_hash_map<const void*, size_t> blocks_;  // Under `locks::watchers`.

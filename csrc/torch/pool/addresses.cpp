@@ -71,14 +71,18 @@ void lease_address(const CellPtr& cell, lazy::Asker asker) {
     // A weight's own tensor is asked by kernels, which would be slow on its home. An alias is asked for a copy.
     const bool is_for_a_copy = is_saving || storage->guards() > 1;
     const bool is_better_lent = would_crowd_out_others(*cell) || (is_saving && cell->place == Cell::Place::kAbsent);
-    expose(cell, {.may_be_written = !is_saving, .may_be_lent = is_for_a_copy && is_better_lent});
+    expose(cell, {.may_be_written = !is_saving,
+                  .may_be_lent = is_for_a_copy && is_better_lent,
+                  .is_crowding = !is_saving && account->overflow().has_ceiling() && would_crowd_out_others(*cell)});
   }
 
   auto lease = std::static_pointer_cast<AddressLease>(asker.lease);
   const bool is_new = !lease || lease->has_ended || lease->cell != cell;
   if (is_new) asker.lease = lease = std::make_shared<AddressLease>(cell);
   const bool is_autograds = torch::autograd::get_current_graph_task_id() >= 0 && !PyGILState_Check();
-  if (scope && asker.serial < scope->first_new_tensor_) {
+  if (LeasingForGood::active) {
+    lease->lasts_with_its_tensor = true;
+  } else if (scope && asker.serial < scope->first_new_tensor_) {
     if (is_new) scope->leases_.push_back(lease);
   } else if (is_autograds) {
     if (is_new) leases_of_nodes.push_back({lease, torch::autograd::get_current_node().get()});
@@ -93,8 +97,14 @@ void lease_address(const CellPtr& cell, lazy::Asker asker) {
   if (!account->options().owns_results && account->room() < 0 && !is_saving &&
       !std::exchange(account->has_warned, true))
     TORCH_WARN("offloaded weights exceed their budget of ", account->limit(),
-               " bytes. Something has their addresses, as arrays, torch.compile and custom kernels do, so they have to "
+               " bytes. Something has their addresses, as arrays and CUDA graphs do, so they have to "
                "stay resident.");
+}
+
+std::shared_ptr<void> lease_address_until_released(const CellPtr& cell) {
+  writes::announce(c10::Storage(cell->storage()));
+  expose(cell, {.may_be_written = true, .is_crowding = would_crowd_out_others(*cell)});
+  return std::make_shared<AddressLease>(cell);
 }
 
 void try_to_take_address_back(const CellPtr& cell) {

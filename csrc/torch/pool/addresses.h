@@ -15,8 +15,13 @@ namespace memkit::pool {
 
 struct AddressLease;
 
+// While set, the leases that this thread takes last as long as their tensors, whatever scope or node it is in.
+using LeasingForGood = ThreadFlag<struct LeasingForGoodName>;
+
 // Gives the cell's storage an address, and the asking tensor a lease on it.
 void lease_address(const CellPtr& cell, lazy::Asker asker);
+// The same for a taker that knows when it is done, and may write. The lease ends with the result.
+std::shared_ptr<void> lease_address_until_released(const CellPtr& cell);
 // If no lease is left and no storage object has the address, the cell can move again.
 void try_to_take_address_back(const CellPtr& cell);
 void end_addresses_of_finished_nodes();

@@ -42,7 +42,7 @@ struct Cell : lazy::Contents {
   int tape_holds = 0;  // The references that tapes have to the storage.
 
   // These are read without the lock.
-  std::atomic<int> leases = 0, address_leases = 0;
+  std::atomic<int> leases = 0, address_leases = 0, collectives = 0;
   std::atomic<std::thread::id> latest_leaseholder;
 
   // While it is exposed or lent.
@@ -51,6 +51,7 @@ struct Cell : lazy::Contents {
   c10::Storage lent_pages;                        // On the CPU, the mapping of its home.
   std::shared_ptr<BorrowedPages> borrowed_pages;  // In its place, if the cell has no room even while it is used.
   bool has_overflowed = false;
+  bool is_captured = false;  // By a CUDA graph, whose lease never ends.
   // While a GPU's tensor is being saved, the addresses that stand for its own. They can only be compared.
   std::shared_ptr<void> stand_in;
 

@@ -26,10 +26,9 @@ c10::DataPtr owning_pointer(const c10::Storage& memory, void* address, c10::Devi
   return c10::InefficientStdFunctionContext::makeDataPtr(address, [memory](void*) {}, device);
 }
 
-void expose_on_device(const CellPtr& cell) {
+void expose_resident(const CellPtr& cell) {
   auto& buffer = cell->buffer;
   const auto device = cell->account->device();
-  const auto lease = Lease::on_device(cell);
   // The taker may use the memory on any stream.
   buffer.arrival.wait();
   buffer.arrival = {};
@@ -123,10 +122,10 @@ bool lend(const CellPtr& cell, c10::function_ref<c10::DataPtr(Cell&)> on_the_cpu
 
 }  // namespace
 
-bool lend_without_room(const CellPtr& cell, bool may_be_written) {
+bool lend_without_room(const CellPtr& cell, bool may_be_written, size_t used_bytes) {
   if (!cell->storage()) return false;
   if (!lend(cell, [&](Cell& lent) { return borrowed_pages_of_home(lent, may_be_written); })) return false;
-  cell->account->mover().count_use_in_place(cell->buffer.home, may_be_written);
+  cell->account->mover().count_use_in_place(cell->buffer.home, used_bytes, may_be_written);
   cell->may_be_written = may_be_written;
   std::erase(cell->account->lingering, cell);  // Or making room would take the address back at once.
   return cell->has_overflowed = true;
@@ -176,13 +175,29 @@ void expose(const CellPtr& cell, Exposure wanted) {
     take_address_back(cell, *storage);
   if (!cell->has_address_out()) {
     catch_up(*cell);
-    const bool overflows = !wanted.must_be_on_device && cell->account->overflow().is_needed_for(cell->size);
-    if (!(overflows && lend_without_room(cell, wanted.may_be_written)) &&
-        !(wanted.may_be_lent && lend(cell, &pages_of_home)))
-      expose_on_device(cell);
+    const auto& overflow = cell->account->overflow();
+    const bool steps_aside = wanted.is_crowding && device.is_cpu() && overflow.is_possible_for(cell->size);
+    const bool overflows = !wanted.must_be_on_device && (steps_aside || overflow.is_needed_for(cell->size));
+    if (!(overflows && lend_without_room(cell, wanted.may_be_written, cell->size)) &&
+        !(wanted.may_be_lent && lend(cell, &pages_of_home))) {
+      const auto lease = Lease::on_device(cell);
+      expose_resident(cell);
+    }
   }
   if (wanted.must_be_on_device && cell->borrowed_pages) cell->borrowed_pages->make_private();
   if (wanted.may_be_written) allow_writes(*cell);
+}
+
+void expose_for_good(const CellPtr& cell) {
+  TORCH_CHECK(cell->place != Place::kAbsent && !cell->source && !cell->stand_in, "a tensor of ", cell->size,
+              " bytes is offloaded, and cannot be fetched during graph capture. Raise the budget until all that the "
+              "graph uses fits, or call memkit.materialize() on those tensors before capturing.");
+  if (cell->place == Place::kResident) {
+    pinned::RelaxedCapture may_wait;
+    expose_resident(cell);
+  }
+  cell->may_be_written = true;
+  if (!std::exchange(cell->is_captured, true)) ++cell->address_leases;
 }
 
 void use_where_it_lies(const CellPtr& cell, bool writes) {

@@ -9,13 +9,17 @@ namespace memkit::pool {
 struct Exposure {
   bool may_be_written;
   bool may_be_lent = false;
+  bool is_crowding = false;        // Others need its room. On the CPU it gets borrowed pages then, if there are any.
   bool must_be_on_device = false;  // Even if it is lent already.
 };
 
 // Gives the cell's storage memory that the storage owns.
 void expose(const CellPtr& cell, Exposure wanted);
-// Lends it so that using it takes no room either. Returns false if there is no such memory.
-bool lend_without_room(const CellPtr& cell, bool may_be_written);
+// For a CUDA graph, which may use the memory whenever it is replayed. Raises if the cell is not on the device.
+void expose_for_good(const CellPtr& cell);
+// Lends it so that using it takes no room either, and counts `used_bytes` as moved.
+// Returns false if there is no such memory.
+bool lend_without_room(const CellPtr& cell, bool may_be_written, size_t used_bytes);
 // Undoes either. The cell is resident or absent again.
 void take_address_back(const CellPtr& cell, lazy::LazyStorage& storage);
 

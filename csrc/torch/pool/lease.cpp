@@ -4,8 +4,6 @@
 
 #include <unordered_set>
 
-#include "torch/current_stream.h"
-#include "torch/pinned/driver.h"
 #include "torch/pool/account.h"
 #include "torch/pool/exposure.h"
 #include "torch/pool/lock.h"
@@ -26,7 +24,7 @@ Lease::Items items_of(const std::vector<CellPtr>& cells) {
 void reserve_for_absent_cells(const Lease::Items& items) {
   std::unordered_map<Account*, size_t> missing;
   std::unordered_set<const Cell*> seen;
-  for (const auto& [cell, writes] : items)
+  for (const auto& [cell, writes, used_bytes] : items)
     if (takes_room_when_used(*cell) && seen.insert(cell.get()).second) missing[cell->account.get()] += cell->size;
   for (const auto& [account, nbytes] : missing) account->reserve(nbytes);
 }
@@ -43,12 +41,13 @@ Lease::Lease(const Items& items, Fetching fetching) : outer_(latest_lease) {
   const bool fetches = fetching != kNone;
   if (std::ranges::none_of(items, [](const Item& item) { return bool(item.cell); })) return;
   Lock lock;
-  for (const auto& [cell, writes] : items) {
+  for (const auto& [cell, writes, used_bytes] : items) {
     if (!cell || !cell->account || !fetches) continue;
     if (has_other_memory(*cell)) cell->account->let_go(cell);
+    if (cell->account && cell->account->is_capturing()) expose_for_good(cell);
     catch_up(*cell);
   }
-  for (const Account* earlier = nullptr; const auto& [cell, writes] : items)
+  for (const Account* earlier = nullptr; const auto& [cell, writes, used_bytes] : items)
     if (fetching == kWhereThereIsRoom && cell && cell->account &&
         std::exchange(earlier, cell->account.get()) != cell->account.get())
       cell->account->overflow().lend_operands(items);
@@ -62,10 +61,8 @@ Lease::Lease(const Items& items, Fetching fetching) : outer_(latest_lease) {
   if (items_.empty()) return;
   latest_lease = this;
   auto undo = c10::make_scope_exit([&] { end(); });
-  TORCH_CHECK(!pinned::is_capturing(current_stream(items_[0].cell->account->device())),
-              "offloaded weights move, so they cannot be used during graph capture.");
   reserve_for_absent_cells(items_);
-  for (const auto& [cell, writes] : items_)
+  for (const auto& [cell, writes, used_bytes] : items_)
     if (fetches) cell->account->bring_in(cell, writes);
   undo.release();
 }
@@ -78,7 +75,7 @@ Lease::~Lease() {
 
 void Lease::end() noexcept {
   latest_lease = outer_;
-  for (const auto& [cell, writes] : items_) {
+  for (const auto& [cell, writes, used_bytes] : items_) {
     cell->latest_leaseholder = std::thread::id();
     if (--cell->leases > 0 || !cell->account) continue;
     // An operator that resizes a storage gives it memory of its own.
@@ -95,7 +92,7 @@ int64_t Lease::resident_bytes_of_this_thread(const Account& account) {
   std::unordered_set<const Cell*> seen;
   int64_t total = 0;
   for (const Lease* lease = latest_lease; lease; lease = lease->outer_)
-    for (const auto& [cell, writes] : lease->items_)
+    for (const auto& [cell, writes, used_bytes] : lease->items_)
       if (cell->account.get() == &account && cell->place == Cell::Place::kResident && seen.insert(cell.get()).second)
         total += cell->size;
   return total;

@@ -14,6 +14,7 @@ class Lease {
   struct Item {
     CellPtr cell;  // An item with none is skipped, so that plain tensors need no case of their own.
     bool writes = false;
+    size_t used_bytes = SIZE_MAX;  // If only a part of the cell is used, its size.
   };
   using Items = c10::SmallVector<Item, 4>;
 

@@ -86,6 +86,7 @@ at::Tensor Account::make_cell_of_result(at::Tensor result) {
                         result.device() == device_;
   // A model's account needs even the smallest cells, since it spreads through them.
   if (!is_fresh || is_closed_ || (options_.covers_process && real.nbytes() < Cell::kSmall)) return result;
+  if (is_capturing()) return result;
   // Pinned, shared and mapped memory must stay what it is. The account has seen none of that being allocated.
   if (counts_blocks_ && !forget_block(block_of(real)) && !overflow_.home_of(real)) return result;
   return lazy::guarded_twin(result, make_cell_of(real));
@@ -182,6 +183,14 @@ void Account::let_go(const CellPtr& cell) {
   storage->keep_bytes();
   stop_metering(*cell, device_);
   discard(cell);
+}
+
+// Nothing tells the pool when a storage object is resized, as FSDP2 does to free gathered weights.
+void Account::let_go_of_resized() {
+  std::vector<CellPtr> resized;
+  for (const auto& cell : exposed_)
+    if (cell->leases == 0 && has_other_memory(*cell)) resized.push_back(cell);
+  for (const auto& cell : resized) let_go(cell);
 }
 
 void Account::let_go_lazily(const CellPtr& cell) {

@@ -25,6 +25,8 @@ void Account::set_place(const CellPtr& cell, Place place) {
     if (cell->place == Place::kExposed) exposed_bytes_ += nbytes;
   };
   count(-1);
+  if (cell->place == Place::kExposed) exposed_.erase(cell);
+  if (place == Place::kExposed) exposed_.insert(cell);
   cell->place = place;
   count(+1);
   if (place == Place::kResident) {
@@ -135,7 +137,7 @@ void Account::prefetch(const CellPtr& cell) {
 }
 
 void Account::prefetch() {
-  if (options_.prefetch == 0 || cell_bytes_ >= all_cell_bytes_ || is_closed_) return;
+  if (options_.prefetch == 0 || cell_bytes_ >= all_cell_bytes_ || is_closed_ || is_capturing()) return;
   std::vector<CellPtr> ahead;
   int64_t bytes = 0;
   adviser_.predict([&](const CellPtr& cell, int64_t distance) {

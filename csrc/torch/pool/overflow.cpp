@@ -42,11 +42,14 @@ int64_t Overflow::room() const {
 }
 
 // On the CPU, a save has its own way of lending, which works on a full disk too.
-bool Overflow::is_needed_for(size_t nbytes) const {
-  return ceiling_ > 0 && nbytes >= kSmallestLoan && account_.is_short_of(nbytes) && int64_t(nbytes) > room() &&
-         !account_.is_closed() && !account_.mover().is_dry() &&
+bool Overflow::is_possible_for(size_t nbytes) const {
+  return nbytes >= kSmallestLoan && !account_.is_closed() && !account_.mover().is_dry() &&
          !(account_.device().is_cpu() && AddressScope::is_saving()) && BorrowedPages::count() < kMostMappings &&
-         !pinned::is_capturing(current_stream(account_.device()));
+         !account_.is_capturing();
+}
+
+bool Overflow::is_needed_for(size_t nbytes) const {
+  return ceiling_ > 0 && account_.is_short_of(nbytes) && int64_t(nbytes) > room() && is_possible_for(nbytes);
 }
 
 void Overflow::note(size_t nbytes) {
@@ -70,7 +73,7 @@ meter::Loan Overflow::lend_block(size_t nbytes) {
   std::erase_if(blocks_, [](const auto& entry) { return entry.second.expired(); });
   blocks_[block->address] = block;
   meter::Meter::count(device, block->address, nbytes);
-  mover.count_use_in_place(block->home, /*writes=*/true);
+  mover.count_use_in_place(block->home, nbytes, /*writes=*/true);
   note(nbytes);
   return {block, block->address};
 }
@@ -86,13 +89,15 @@ std::optional<tiers::Stored> Overflow::home_of(const c10::Storage& storage) cons
 void Overflow::lend_operands(const Lease::Items& items) {
   if (ceiling_ == 0 || !account_.is_short_of(0)) return;
   std::map<CellPtr, bool> is_written;
+  std::map<CellPtr, size_t> used;
   size_t need = 0;
-  for (const auto& [cell, writes] : items) {
+  for (const auto& [cell, writes, used_bytes] : items) {
     // If its address came back only while room is made, the cell would be fetched whole.
     if (cell && cell->has_address_out()) try_to_take_address_back(cell);
     if (!cell || cell->account.get() != &account_ || cell->leases > 0 || cell->has_address_out()) continue;
     need += is_written.contains(cell) ? 0 : cell->size;
     is_written[cell] |= writes;
+    used[cell] = std::min(used[cell] + std::min(used_bytes, cell->size), cell->size);
   }
   if (!is_needed_for(need)) return;
   std::vector<std::pair<CellPtr, bool>> cells(is_written.begin(), is_written.end());
@@ -104,9 +109,9 @@ void Overflow::lend_operands(const Lease::Items& items) {
   // A small operand may be read again and again, as a convolution's weight is.
   const size_t smallest = std::max<int64_t>(kSmallestLoan, most / kLeftForBlocks / std::ssize(cells));
   for (const auto& [cell, writes] : cells) {
-    if (int64_t(need) <= most || cell->size < smallest || !lend_without_room(cell, writes)) continue;
+    if (int64_t(need) <= most || cell->size < smallest || !lend_without_room(cell, writes, used[cell])) continue;
     need -= cell->size;
-    note(cell->size);
+    note(used[cell]);
   }
 }
 

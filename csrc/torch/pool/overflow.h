@@ -23,6 +23,9 @@ class Overflow {
 
   // Work that needs more than this at once overflows. With 0, none does.
   void set_ceiling(int64_t nbytes) { ceiling_ = nbytes; }
+  bool has_ceiling() const { return ceiling_ > 0; }
+  // Whether so many bytes could be lent now.
+  bool is_possible_for(size_t nbytes) const;
   // Whether `nbytes` more have no room beside what cannot move and what this thread has leased.
   bool is_needed_for(size_t nbytes) const;
 

@@ -9,6 +9,7 @@
 #include "torch/ops/facts.h"
 #include "torch/pool/account.h"
 #include "torch/pool/addresses.h"
+#include "torch/pool/collectives.h"
 #include "torch/pool/lease.h"
 #include "torch/pool/lock.h"
 #include "torch/pool/scope.h"
@@ -21,7 +22,7 @@ namespace {
 void check_that_operands_fit(const lazy::Call& call, const Account& account, const Lease::Items& items) {
   std::unordered_set<const Cell*> cells;
   int64_t bytes = 0;
-  for (const auto& [cell, writes] : items)
+  for (const auto& [cell, writes, used_bytes] : items)
     if (cell->account.get() == &account && !cell->has_address_out() && cells.insert(cell.get()).second)
       bytes += cell->size;
   const auto& name = call.op.operator_name();
@@ -42,21 +43,6 @@ CellPtr live_cell_of(const at::Tensor& tensor) {
   return nullptr;
 }
 
-// The account that the results belong to: that of the model that is being called, or else the first operand's. Any
-// model's comes before the process's.
-std::shared_ptr<Account> owner_of_results(const lazy::Call& call) {
-  const auto current = Scope::current();
-  std::shared_ptr<Account> of_process;
-  for (const auto& operand : call.operands) {
-    const auto cell = cell_of(operand.tensor);
-    if (!cell || !cell->account || !cell->account->options().owns_results || cell->account->is_closed()) continue;
-    if (current && current->device() == cell->account->device() && !current->options().covers_process) return current;
-    if (!cell->account->options().covers_process) return cell->account;
-    if (!of_process) of_process = cell->account;
-  }
-  return of_process;
-}
-
 // `record_stream` does nothing for memory that the storage does not own, so the cell has to know of the stream.
 void note_recorded_stream(const lazy::Call& call) {
   if (call.op.operator_name().name != "aten::record_stream") return;
@@ -65,6 +51,20 @@ void note_recorded_stream(const lazy::Call& call) {
 }
 
 }  // namespace
+
+std::shared_ptr<Account> owner_of_results(c10::ArrayRef<at::Tensor> operands) {
+  Lock lock;
+  const auto current = Scope::current();
+  std::shared_ptr<Account> of_process;
+  for (const auto& operand : operands) {
+    const auto cell = cell_of(operand);
+    if (!cell || !cell->account || !cell->account->options().owns_results || cell->account->is_closed()) continue;
+    if (current && current->device() == cell->account->device() && !current->options().covers_process) return current;
+    if (!cell->account->options().covers_process) return cell->account;
+    if (!of_process) of_process = cell->account;
+  }
+  return of_process;
+}
 
 const std::shared_ptr<Pool>& Pool::of(c10::Device device) {
   static auto& pools = *new std::unordered_map<c10::Device, std::shared_ptr<Pool>>;  // Under the pool's lock.
@@ -78,32 +78,37 @@ void Pool::run(const lazy::Call& call, c10::function_ref<void()> body) {
   RunningOperator running(call.op, /*has_lease=*/true, call.is_under_dispatch_mode());
   std::optional<Lock> lock(std::in_place);
   end_addresses_of_finished_nodes();
+  end_leases_of_finished_collectives();
   const bool reads_bytes = !ops::facts_of(call.op).reads_only_shapes;
   Lease::Items items;
   c10::SmallVector<std::shared_ptr<Account>, 2> accounts;
+  c10::SmallVector<at::Tensor, 4> managed;
   size_t recipe_bytes = 0;
   for (const auto& operand : call.operands) {
     if (operand.has_recipe()) recipe_bytes += lazy::storage_of(operand.tensor).nbytes();
+    if (operand.is_managed()) managed.push_back(operand.tensor);
     if (!reads_bytes || !operand.is_managed() || lazy::LazyStorage::of(operand.tensor)->provider().get() != this)
       continue;
     const auto cell = live_cell_of(operand.tensor);
     if (!cell) continue;
     if (operand.written && !ops::InterceptGuard::announces_writes()) writes::announce(lazy::storage_of(operand.tensor));
-    items.push_back({cell, operand.written});
+    items.push_back({cell, operand.written, operand.tensor.nbytes()});
     if (!std::ranges::count(accounts, cell->account)) accounts.push_back(cell->account);
   }
   for (const auto& account : accounts)
-    if (!account->options().owns_results) check_that_operands_fit(call, *account, items);
+    if (!account->options().owns_results && call.kind != lazy::Kind::kReal)
+      check_that_operands_fit(call, *account, items);
 
   const Lease lease(items);
   note_recorded_stream(call);
   for (const auto& account : accounts) account->prefetch();
   std::optional<Scope> scope;
-  if (auto owner = owner_of_results(call)) {
+  if (auto owner = owner_of_results(managed)) {
     if (recipe_bytes > 0) owner->reserve(recipe_bytes);
     // A scope that is open already may be suspended, for work that is outside the budget.
     if (owner != Scope::current() && meter::Meter::leaving_out_depth() == 0) scope.emplace(std::move(owner));
   }
+  managed.clear();
   lock.reset();
   body();
 }
@@ -115,7 +120,8 @@ bool Pool::takes_over(const lazy::Call& call) {
     for (const auto& operand : call.operands)
       if (const auto cell = cell_of(operand.tensor); cell && cell->account && !account) account = cell->account;
     if (!account || account->is_closed()) return false;
-    if (account->options().take_over(*account, call)) return true;
+    // A graph must get each kernel as it is.
+    if (!account->is_capturing() && account->options().take_over(*account, call)) return true;
   }
   if (call.kind != lazy::Kind::kFactory && call.kind != lazy::Kind::kComposite) return false;
   if (call.op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
@@ -133,10 +139,10 @@ bool Pool::takes_over(const lazy::Call& call) {
 void Pool::give_address(lazy::LazyStorage& storage, lazy::Asker asker) {
   const auto cell = std::static_pointer_cast<Cell>(storage.contents());
   if (cell->leases > 0 && storage.has_bytes() && !asker.outlives_operator) {
-    // A kernel is asking, or one of its workers. A dispatch mode's Python code is neither, and may keep the address.
-    const bool is_python = RunningOperator::is_under_dispatch_mode() && PyGILState_Check();
-    if (at::in_parallel_region() || (Lease::is_held_by_this_thread(*cell) && !is_python)) return;
+    // As a rule it is the kernel that asks, or one of its workers.
+    if (at::in_parallel_region() || (Lease::is_held_by_this_thread(*cell) && !RunningOperator::may_keep(asker))) return;
   }
+  if (!asker.outlives_operator && is_asked_by_collective(*cell)) return;
   Lock lock;
   if (!cell->account) return;
   if (cell->account->is_closed()) return cell->account->let_go(cell);

@@ -8,6 +8,7 @@
 //   process.h    the account that has all other tensors of the process
 //   lease.h      an operator's claim on the addresses of its cells
 //   addresses.h  the claims of arrays, saves and foreign kernels
+//   foreign.h    leases for other libraries' kernels, and in collectives.h for those of `torch.distributed`
 //   exposure.h   the memory that those are given
 //   overflow.h   operators that do not fit even with all else evicted
 //   adviser.h    which cell to evict, and which to fetch
@@ -32,6 +33,10 @@ class Pool final : public lazy::Provider {
   void forget(lazy::LazyStorage& storage) noexcept override;
   bool offloads() const override { return true; }
 };
+
+// The account that what is computed from the tensors belongs to: that of the model that is being called, or else the
+// first tensor's. Any model's comes before the process's. It takes the pool's lock itself.
+std::shared_ptr<Account> owner_of_results(c10::ArrayRef<at::Tensor> operands);
 
 // A tape has taken a reference to the storage, or with a negative `change` has dropped one.
 void count_tape_holds(const c10::Storage& storage, int change);

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "core/file_pages.h"
 #include "core/forks.h"
 #include "torch/dry_run/interceptor.h"
 #include "torch/locks.h"
@@ -16,6 +17,8 @@
 
 namespace memkit::pool {
 namespace {
+
+constexpr size_t kSmallestShed = 1 << 20;
 
 // Under `locks::watchers`.
 struct Coverage {
@@ -47,6 +50,18 @@ bool only_calls_others(const c10::OperatorHandle& op) {
          !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
 }
 
+// Those that the call reads whole, and whose memory torch has not allocated.
+std::vector<at::Tensor> large_foreign_operands(const ops::KernelCall& call) {
+  std::vector<at::Tensor> found;
+  if (call.op.schema().is_mutable() && call.op.operator_name().name != "aten::copy_") return found;
+  ops::for_each_tensor(ops::arguments_of(call.op, call.stack), [&](const at::Tensor& tensor, ops::Position) {
+    if (ops::is_ordinary(tensor.key_set()) && tensor.nbytes() >= kSmallestShed && lazy::has_foreign_memory(tensor) &&
+        tensor.is_non_overlapping_and_dense())
+      found.push_back(tensor);
+  });
+  return found;
+}
+
 void charge_operator(const ops::KernelCall& call) {
   if (ops::IsInsideKernel::active || !is_the_programs_work() || ops::facts_of(call.op).is_view ||
       only_calls_others(call.op))
@@ -66,11 +81,13 @@ void charge_operator(const ops::KernelCall& call) {
     scope.emplace(account);
   }
   ops::IsInsideKernel inside(true);
+  const auto mapped = account->has_run_short() ? large_foreign_operands(call) : std::vector<at::Tensor>();
   const bool has_lease = RunningOperator::has_lease_for(call.op);
   run_charged(*account, call.op, call.stack, [&] {
     RunningOperator running(call.op, has_lease, /*is_under_dispatch_mode=*/false);
     call.run();
   });
+  for (const auto& tensor : mapped) shed_file_pages(tensor.const_data_ptr(), tensor.nbytes());
 }
 
 meter::Loan make_room_outside_operators(c10::Device device, size_t nbytes) {

@@ -3,6 +3,7 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
+#include <Python.h>
 
 #include <span>
 #include <unordered_set>
@@ -85,7 +86,8 @@ void Scope::wrap(const ops::Intercepted& call) {
     RunningOperator running_it(call.op, has_lease, is_under_mode);
     // What a kernel of torch's calls in turn needs no leases of its own, and is quicker for not being intercepted.
     std::optional<c10::impl::ExcludeDispatchKeyGuard> plain;
-    if (has_lease && !is_under_mode && !ops::Substitute::is_waiting()) plain.emplace(ops::kTensorKey);
+    const bool is_torchs = lazy::kind_of(call.op) != lazy::Kind::kReal;
+    if (has_lease && is_torchs && !is_under_mode && !ops::Substitute::is_waiting()) plain.emplace(ops::kTensorKey);
     call.run();
   });
 }
@@ -110,7 +112,11 @@ bool RunningOperator::has_lease_for(const c10::OperatorHandle& op) {
   return running && running->has_lease_ && running->op_ == op;
 }
 
-bool RunningOperator::is_under_dispatch_mode() { return running && running->is_under_dispatch_mode_; }
+bool RunningOperator::may_keep(const lazy::Asker& asker) {
+  if (!running || !PyGILState_Check()) return false;
+  return running->is_under_dispatch_mode_ ||
+         (asker.serial >= running->first_new_tensor_ && lazy::kind_of(running->op_) == lazy::Kind::kReal);
+}
 
 void take_library_workspace(c10::Device device, bool is_dry) {
   if (device.is_cpu()) return;

@@ -50,12 +50,14 @@ class RunningOperator {
   static bool may_multiply_matrices();
   // Whether all cells among the operands of `op` are leased.
   static bool has_lease_for(const c10::OperatorHandle& op);
-  // Whether Python code may be handling the operands.
-  static bool is_under_dispatch_mode();
+  // Whether the address that is asked for may be used after the operator. A dispatch mode's Python code may keep any.
+  // That of another library's operator may keep one of an alias that it has made, as an array does.
+  static bool may_keep(const lazy::Asker& asker);
 
  private:
   const c10::OperatorHandle& op_;
   const bool has_lease_, is_under_dispatch_mode_;
+  const uint64_t first_new_tensor_ = lazy::next_tensor_serial();
   const RunningOperator* const outer_;
 };
 

@@ -58,9 +58,9 @@ void Mover::count_write(const Buffer& buffer, const Stored& home) {
   if (home.value->extent) bytes_written_to_disk_ += buffer.resident.nbytes();
 }
 
-void Mover::count_use_in_place(const Stored& home, bool writes) {
-  moved_bytes_ += home.value->nbytes;
-  if (writes && home.value->extent) bytes_written_to_disk_ += home.value->nbytes;
+void Mover::count_use_in_place(const Stored& home, size_t nbytes, bool writes) {
+  moved_bytes_ += nbytes;
+  if (writes && home.value->extent) bytes_written_to_disk_ += nbytes;
 }
 
 void Mover::write_back(Buffer& buffer) {

@@ -51,7 +51,7 @@ class Mover {
 
   int64_t leaving_bytes() const { return leaving_bytes_; }
   // A kernel is given the home itself.
-  void count_use_in_place(const Stored& home, bool writes);
+  void count_use_in_place(const Stored& home, size_t nbytes, bool writes);
   // In both directions.
   int64_t moved_bytes() const { return moved_bytes_; }
   int64_t bytes_written_to_disk() const { return bytes_written_to_disk_; }
