@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <system_error>
 
 namespace memkit {
@@ -14,6 +15,7 @@ namespace {
 
 // A large extent starts on a huge page's border, so that the kernel can map it with few entries. Holes take no room.
 constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kLargestWrite = 8 << 20;  // Dirty pages are counted between two writes.
 
 size_t in_whole_pages(size_t size) { return round_up(std::max<size_t>(size, 1), getpagesize()); }
 
@@ -52,6 +54,7 @@ uintptr_t ScratchFile::place(size_t size) const {
 }
 
 std::shared_ptr<ScratchExtent> ScratchFile::allocate(size_t size) {
+  if (const int error = error_of_write_.exchange(0)) fail("write", error);
   std::lock_guard lock(mutex_);
   free_what_no_child_sees();
   const size_t length = in_whole_pages(size), offset = place(length), spare_before = spare_.total;
@@ -129,25 +132,50 @@ ScratchExtent::~ScratchExtent() {
   if (!file_->is_inherited()) file_->drop({uintptr_t(offset_), offset_ + in_whole_pages(size_)}, forks_before_);
 }
 
-void ScratchExtent::write(const void* from, size_t size, size_t start) const {
+int ScratchExtent::try_to_write(const void* from, size_t size, size_t start) const {
   for (size_t done = 0; done < size;) {
+    const size_t place = offset_ + start + done;
     const ssize_t count =
-        pwrite(file_->descriptor_, static_cast<const char*>(from) + done, size - done, offset_ + start + done);
-    if (count < 0 && errno != EINTR) file_->fail("write", errno);
+        pwrite(file_->descriptor_, static_cast<const char*>(from) + done, std::min(size - done, kLargestWrite), place);
+    if (count < 0 && errno != EINTR) return errno;
+    if (count > 0 && !file_->is_inherited()) file_->dirty_pages_.add(file_->descriptor_, {place, place + count});
     done += std::max<ssize_t>(count, 0);
   }
+  return 0;
+}
+
+void ScratchExtent::write(const void* from, size_t size, size_t start) {
+  const int error = try_to_write(from, size, start);
+  if (!error) return;
+  std::lock_guard lock(mutex_);
+  kept_[start].assign(static_cast<const char*>(from), static_cast<const char*>(from) + size);
+  keeps_bytes_ = true;
+  file_->error_of_write_ = error;
 }
 
 void ScratchExtent::read(void* into, size_t size, size_t start) const {
+  std::unique_lock lock(mutex_, std::defer_lock);
+  if (keeps_bytes_) lock.lock();
   for (size_t done = 0; done < size;) {
     const ssize_t count =
         pread(file_->descriptor_, static_cast<char*>(into) + done, size - done, offset_ + start + done);
     if (count == 0 || (count < 0 && errno != EINTR)) file_->fail("read", count ? errno : EIO);
     done += std::max<ssize_t>(count, 0);
   }
+  if (!lock) return;
+  for (const auto& [first, bytes] : kept_)
+    if (const size_t begin = std::max(first, start), end = std::min(first + bytes.size(), start + size); begin < end)
+      std::memcpy(static_cast<char*>(into) + (begin - start), bytes.data() + (begin - first), end - begin);
 }
 
-void* ScratchExtent::map(bool shared) const {
+void* ScratchExtent::map(bool shared) {
+  if (keeps_bytes_) {
+    std::lock_guard lock(mutex_);
+    for (const auto& [start, bytes] : kept_)
+      if (const int error = try_to_write(bytes.data(), bytes.size(), start)) file_->fail("write", error);
+    kept_.clear();
+    keeps_bytes_ = false;
+  }
   void* pages =
       mmap(nullptr, size_, PROT_READ | PROT_WRITE, shared ? MAP_SHARED : MAP_PRIVATE, file_->descriptor_, offset_);
   if (pages == MAP_FAILED) file_->fail("map", errno);

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "core/dirty_pages.h"
 #include "core/forks.h"
 #include "core/spans.h"
 
@@ -28,7 +29,8 @@ class ScratchFile : public std::enable_shared_from_this<ScratchFile> {
   ScratchFile(const ScratchFile&) = delete;
   ~ScratchFile();
 
-  // The disk's blocks are taken at once, so that a later write cannot find it full.
+  // The disk's blocks are taken at once, so that a later write cannot find it full. If one has failed all the same,
+  // the next call of this raises its error.
   std::shared_ptr<ScratchExtent> allocate(size_t size);
   // A forked child reads the extents that it has inherited, and needs a file of its own for new ones.
   bool is_inherited() const { return process_ != forks::process(); }
@@ -48,6 +50,8 @@ class ScratchFile : public std::enable_shared_from_this<ScratchFile> {
   const std::string folder_;
   const uint64_t process_ = forks::process();
   int descriptor_;
+  std::atomic<int> error_of_write_ = 0;
+  DirtyPages dirty_pages_;
   std::mutex mutex_;
   Spans free_, spare_;  // The spare ones are free, and still have their blocks.
   size_t used_ = 0, kept_for_children_ = 0, length_ = 0;
@@ -64,20 +68,28 @@ class ScratchExtent {
   ScratchExtent(const ScratchExtent&) = delete;
   ~ScratchExtent();
 
-  void write(const void* from, size_t size, size_t start) const;
+  // Bytes that the disk refuses are kept in memory, and are read from there. So this does not fail.
+  void write(const void* from, size_t size, size_t start);
+  bool keeps_bytes() const { return keeps_bytes_; }
   void read(void* into, size_t size, size_t start) const;
   // The page cache's own pages, at no copy, for `munmap` to give back. Unless they are `shared`, writes to them are
-  // private.
-  void* map(bool shared = false) const;
+  // private. Bytes that are kept have to reach the disk first.
+  void* map(bool shared = false);
   // In the place of a shared mapping. That takes no more of anything, so it does not fail.
   void map_privately_over(void* pages) const noexcept;
   bool may_be_seen_by_another_process() const { return forks_before_ != forks::count(); }
 
  private:
+  // Returns the error, or 0.
+  int try_to_write(const void* from, size_t size, size_t start) const;
+
   const std::shared_ptr<ScratchFile> file_;
   const int64_t offset_;
   const size_t size_;
   const uint64_t forks_before_;
+  std::atomic<bool> keeps_bytes_ = false;
+  mutable std::mutex mutex_;
+  std::map<size_t, std::vector<char>> kept_;  // By where they start.
 };
 
 }  // namespace memkit

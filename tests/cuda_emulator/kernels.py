@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
+from tests.cuda_emulator import clock
 from tests.cuda_emulator.controls import readable, runtime
 from torch_memkit._compat import cublas
 
@@ -91,6 +92,9 @@ class Kernel:
         self._step(stream, [(tensor, True) for tensor, _ in made])
         for tensor, result in made:
             host_view(tensor).copy_(result)
+        read = [tensor for name, tensor in tensors if tensor.is_cuda and not self._only_writes(name)]
+        written = [tensor for name, tensor in tensors if self._really_writes(name, named)] + [t for t, _ in made]
+        clock.time_kernel(self.op, stream, args, kwargs, results, read, written)
         if self._makes_the_host_wait(named):
             stream.synchronize()
         return results
@@ -105,6 +109,13 @@ class Kernel:
             found = " and ".join(sorted(map(str, devices)))
             raise RuntimeError(f"Expected all tensors to be on the same device, but {self.op} found {found}")
         return devices.pop() if devices else named.get("device") or torch.device("cuda")
+
+    def _only_writes(self, argument):
+        return argument == "out" or (argument == "self" and self.name in ("copy_", "fill_", "zero_"))
+
+    def _really_writes(self, argument, named):
+        """A fused optimizer writes its gradients only to unscale them."""
+        return self._written[argument] and (argument != "grads" or named.get("grad_scale") is not None)
 
     def _takes_from_host(self, argument):
         return argument in _FROM_HOST and (argument != "indices" or self.name in _INDEXING)

@@ -97,8 +97,8 @@ class Budget:
         if totals.exposed > totals.limit // _WORTH_NAMING:
             names = sorted(totals.stuck, key=totals.stuck.__getitem__, reverse=True)[:3]
             lines.append(
-                f"Could not move: {format_size(totals.exposed)} whose addresses other code had, as arrays, DDP and "
-                f"custom kernels do{', such as ' + ', '.join(names) if names else ''}."
+                f"Could not move: {format_size(totals.exposed)} whose addresses other code had, as arrays and CUDA "
+                f"graphs do{', such as ' + ', '.join(names) if names else ''}."
             )
         if totals.blocks > totals.limit // _WORTH_NAMING:
             lines.append(

@@ -198,6 +198,8 @@ class State:
         # A gradient is born in the pool, unless a foreign kernel has made it. Then the engine still shares its memory
         # now, so it is taken when the next one comes.
         self._take_gradient(weight)
+        if weight.grad is not None:
+            _C.take_norm_ahead(weight.grad)
         previous, self._latest_with_gradient = self._latest_with_gradient, weight
         if previous is not None and previous is not weight:
             self._take_gradient(previous)

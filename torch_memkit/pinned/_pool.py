@@ -50,8 +50,13 @@ def set_limit(size: Size | None) -> None:
 
 def share_for_offloading() -> int:
     """What has left an accelerator waits in pinned memory while the pool is below this, and otherwise in files."""
-    own = _free_at_first() // _host.local_ranks()
+    own = own_free_bytes()
     return (own if _limit is None else min(own, _limit)) // 2
+
+
+def own_free_bytes() -> int:
+    """This rank's part of what the host had free at first."""
+    return _free_at_first() // _host.local_ranks()
 
 
 @per_process

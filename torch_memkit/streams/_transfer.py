@@ -11,11 +11,14 @@ import torch
 from torch_memkit import _nested
 from torch_memkit._device import Device, accelerator_device, current_stream
 from torch_memkit._native import _C
-from torch_memkit.pinned._pool import share_for_offloading
+from torch_memkit.pinned._pool import own_free_bytes, share_for_offloading
 from torch_memkit.streams._lifetimes import record_stream
 from torch_memkit.streams._roles import role_stream
 
 T = TypeVar("T")
+
+# A default budget on the CPU leaves about an eighth of the free memory. Pages on their way to the disk may take half.
+_FREE_OVER_DIRTY, _LEAST_DIRTY = 16, 16 << 20
 
 
 def to_device(obj: T, device: Device, *, non_blocking: bool = False) -> T:
@@ -61,7 +64,8 @@ def move_itself(device: torch.device, item: Any) -> Any:
 
 def start_engine(device: torch.device) -> None:
     """Tell the transfer engine where bytes may wait, and of an accelerator's copy streams."""
-    _C.set_homes(folder=os.fsencode(tempfile.gettempdir()), pinned_share=share_for_offloading())
+    most_dirty = max(own_free_bytes() // _FREE_OVER_DIRTY, _LEAST_DIRTY)
+    _C.set_homes(folder=os.fsencode(tempfile.gettempdir()), pinned_share=share_for_offloading(), most_dirty=most_dirty)
     if device.type != "cpu" and not _C.is_dry_thread():
         _give_streams(device)
 

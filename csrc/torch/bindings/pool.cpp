@@ -102,6 +102,7 @@ void bind_account(py::module_& module) {
            "covers_process"_a = false, "product_workspace"_a, "folder"_a)
       .def("limit", &Account::limit)
       .def("target", &Account::target)
+      .def("window", &Account::window)
       .def("set_limit", locked(&Account::set_limit), "limit"_a, py::kw_only(), "may_rise"_a, WithoutGil())
       .def("take_state", locked(&Account::take_state), WithoutGil())
       .def("inherit_from", locked(&Account::inherit_from), WithoutGil())
@@ -182,6 +183,9 @@ void bind_pool(py::module_& module) {
   });
   module.def("resident_bytes", &resident_bytes, WithoutGil());
   module.def("release_lazily", &release_lazily, WithoutGil());
+  module.def(
+      "take_norm_ahead", [](const at::Tensor& gradient) { pool::Lock(), deferred::take_norm_ahead(gradient); },
+      WithoutGil());
   module.def("guard_gradient", &guard_gradient);
   module.def("unless_accumulating", &unless_accumulating);
   module.def("is_state", [](const at::Tensor& tensor) {

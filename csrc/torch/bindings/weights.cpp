@@ -15,12 +15,13 @@ void bind_weights(py::module_& module) {
   module.def("prepare_for_write", &files::prepare_for_write);
   module.def(
       "set_homes",
-      [](std::string folder, size_t pinned_share) {
+      [](std::string folder, size_t pinned_share, size_t most_dirty) {
         std::lock_guard lock(locks::residency);
         tiers::Engine::set_scratch_folder(std::move(folder));
         tiers::Engine::set_pinned_share(pinned_share);
+        DirtyPages::most = most_dirty;
       },
-      py::kw_only(), "folder"_a, "pinned_share"_a);
+      py::kw_only(), "folder"_a, "pinned_share"_a, "most_dirty"_a);
   module.def("is_on_disk", [](const std::string& folder) {
     std::lock_guard lock(locks::residency);
     return tiers::Engine::is_on_disk(folder);

@@ -207,8 +207,6 @@ void Batch::run_in_tiles() {
     free(tile);
   }
   for (auto& member : members)
-    if (member.next_home.value && member.next_home.value->extent) member.next_home.written.wait();
-  for (auto& member : members)
     if (member.next_home.value) member.cell->buffer.home = std::move(member.next_home);
   steps.clear();
 }

@@ -150,6 +150,7 @@ bool defer(pool::Account& account, const lazy::Call& call) {
     result = lazy::guarded_if_lazy(geometry.over(storage));
   }
   for (const auto& operand : step.operands) {
+    if (operand.cell && operand.writes) operand.cell->note_write();
     if (!operand.cell || operand.cell->source == batch) continue;
     const auto other = batch_of(*operand.cell);
     if (other) std::ranges::move(other->steps, std::back_inserter(batch->steps));
@@ -157,7 +158,6 @@ bool defer(pool::Account& account, const lazy::Call& call) {
       batch->cells.push_back(cell);
       cell->source = batch;
     }
-    operand.cell->was_ever_written |= operand.writes;
   }
   batch->steps.push_back(std::move(step));
   if (must_run_now) {

@@ -34,6 +34,7 @@ bool take_over(pool::Account& account, const lazy::Call& call) {
   if (run_in_blocks(account, call)) return true;
   const auto& facts = ops::facts_of(call.op);
   if (call.autograd_is_watching() && !facts.reads_only_shapes) return false;
+  if (!is_in_a_pass() && answer_norm(account, call)) return true;
   const bool makes_cells = account.options().owns_results && !call.op.schema().is_mutable();
   if (!is_behind && !account.is_short_of(makes_cells ? bytes : 0)) return false;
   if (ops::IsInsideKernel::active && facts.makes_results) return false;

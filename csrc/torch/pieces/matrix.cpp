@@ -175,8 +175,8 @@ tiers::Stored new_home(const Matrix& matrix) {
 void store(tiers::Stored& home, size_t offset, const at::Tensor& dense) {
   if (Pretending::active) return;
   const auto stream = current_stream(dense.device());
-  tiers::Engine::of(dense.device()).store_part(home, offset, bytes_of(dense), {tiers::Transfer::end_of(stream)});
-  home.written.order_before(stream);
+  auto& engine = tiers::Engine::of(dense.device());
+  engine.store_part(home, offset, bytes_of(dense), {tiers::Transfer::end_of(stream)}).order_before(stream);
 }
 
 void load(const tiers::Stored& home, size_t offset, const at::Tensor& dense) {

@@ -176,10 +176,9 @@ bool Account::evict_for(size_t nbytes) {
       break;
     }
   }
-  // The host waits for a copy to a file before the cell is evicted, so on the CPU nothing is gained by lingering.
-  mover_.allow_leaving(device_.is_cpu() ? 0 : std::max<int64_t>(spare(), 0));
+  mover_.allow_leaving(std::max<int64_t>(spare(), 0));
   const int64_t allowance = options_.owns_results ? limit_ / kArenaAllowance : 0;
-  if (arena_) arena_->expect(std::max<int64_t>(spare() + nbytes, 0) + allowance);
+  if (arena_) arena_->expect(std::max<int64_t>(target() - used(), 0) + allowance);
   peaks_.used = std::max<int64_t>(peaks_.used, used() + nbytes);
   if (const auto outer = options_.covers_process ? nullptr : process_account(device_)) outer->reserve(nbytes);
   return spare() >= 0;

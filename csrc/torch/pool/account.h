@@ -40,7 +40,7 @@ struct Peaks {
 class Account final : public std::enable_shared_from_this<Account>, meter::BlockWatcher {
  public:
   struct Options {
-    size_t prefetch;  // How many cells of state are fetched ahead.
+    size_t prefetch;  // How many cells of state are fetched ahead, at the least.
     bool may_cache;   // Weights that are read again and again are copied to a scratch file, to be mapped from there.
     // Whether all that is computed from its cells belongs to it. If not, it has only the cells that it is given, and an
     // operator whose cells do not fit is an error.
@@ -102,6 +102,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   // With `overwrites`, its old bytes are not fetched.
   void bring_in(const CellPtr& cell, bool writes, bool overwrites = false);
   void evict(CellPtr cell);
+  // The bytes that it keeps on their way in, and as many on their way out, while state does not fit.
+  int64_t window() const;
   // Starts fetching the state that will be used next, as far as that pushes out only what is needed later.
   void prefetch();
   // Starts fetching one cell.
@@ -140,6 +142,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   // The cells whose address leases have ended, while some storage object may still have the address.
   std::vector<CellPtr> lingering;
   std::vector<std::weak_ptr<Evictable>> last_resorts;
+  std::shared_ptr<const ops::CapturedCall> norm_call;  // The latest that has asked for a gradient's norm.
   bool has_warned = false;
 
  private:
@@ -158,6 +161,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void note_shortfall(int64_t need);
   void place(const CellPtr& cell, bool urgent, bool overwrites);
   void allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset = 0);
+  bool could_have_quicker_home(const Cell& cell) const;
+  void write_behind(int64_t least_distance);
   void release_memory(const CellPtr& cell);
   CellPtr add_cell(const c10::Storage& storage, tiers::Buffer buffer);
   void add_cell_over(const c10::Storage& storage, const c10::Storage& real);
@@ -174,6 +179,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   std::optional<Audit> audit_;
   std::atomic<std::thread::id> allocating_thread_;  // For the audit: the thread that is allocating a cell's memory.
   int64_t limit_;
+  int64_t prefetched_at_ = -1;  // In the adviser's time.
   bool may_rise_ = false, is_closed_ = false, counts_blocks_ = false, has_run_short_ = false;
   Shortfall shortfall_;
   Peaks peaks_;

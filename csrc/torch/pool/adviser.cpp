@@ -80,7 +80,7 @@ void Adviser::predict(c10::function_ref<bool(const CellPtr&, int64_t)> visit) co
   order_.predict([&](int64_t key, int64_t distance) {
     const auto found = by_key_.find(key);
     const auto cell = found == by_key_.end() ? nullptr : found->second.lock();
-    const bool is_current = cell && cell->key == key && !cell->is_dead;
+    const bool is_current = cell && cell->key == key;
     return distance < kFurthestPrediction && (!is_current || visit(cell, distance));
   });
 }

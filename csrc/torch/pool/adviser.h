@@ -26,6 +26,7 @@ class Adviser {
   // The key's earlier cell, if it still lives, is no longer state.
   void set_key(const CellPtr& cell, int64_t key);
 
+  int64_t now() const { return order_.now(); }
   Advice best_to_evict() const;
   // Whether evicting only cells that are needed later than `distance` would free `nbytes`.
   bool can_free(int64_t nbytes, int64_t distance) const;

@@ -19,6 +19,14 @@ class Source;
 struct Cell;
 using CellPtr = std::shared_ptr<Cell>;
 
+// What a call gives for a gradient as it is now.
+struct KnownNorm {
+  std::shared_ptr<const ops::CapturedCall> call;
+  Geometry of;
+  c10::Stream stream;
+  c10::IValue result;
+};
+
 struct Cell : lazy::Contents {
   enum class Place {
     kAbsent,    // The bytes are in the buffer's home.
@@ -55,6 +63,9 @@ struct Cell : lazy::Contents {
   // While a GPU's tensor is being saved, the addresses that stand for its own. They can only be compared.
   std::shared_ptr<void> stand_in;
 
+  bool is_gradient = false;
+  std::optional<KnownNorm> known_norm;
+
   int fetches = 0;
   bool was_used = false;  // Since it was fetched.
   bool is_mapped = false, was_ever_written = false;
@@ -65,6 +76,7 @@ struct Cell : lazy::Contents {
   std::list<CellPtr>::iterator place_in_queue;
   int64_t last_use = 0;
 
+  void note_write() { was_ever_written = true, known_norm.reset(); }
   bool is_state() const { return key >= 0; }
   bool has_address_out() const { return place == Place::kExposed || place == Place::kLent; }
   // Null if the storage has died, or is dying on another thread.

@@ -32,7 +32,7 @@ void expose_resident(const CellPtr& cell) {
   // The taker may use the memory on any stream.
   buffer.arrival.wait();
   buffer.arrival = {};
-  buffer.home.written.order_before_unless_failed(current_stream(c10::kCPU));
+  std::exchange(buffer.departure, {}).order_before_unless_failed(current_stream(c10::kCPU));
   const auto memory = std::exchange(buffer.resident, {});
   // Only the allocator's own pointer answers to `record_stream`.
   const bool is_ours_alone = memory.use_count() == 1;
@@ -99,8 +99,8 @@ void allow_writes(Cell& cell) {
 
 // Writes reach the home itself.
 c10::DataPtr borrowed_pages_of_home(Cell& cell, bool may_be_written) {
-  if (!cell.buffer.home.value->extent || (may_be_written && !is_home_its_own(cell))) move_home_to_a_scratch_file(cell);
   cell.buffer.home.written.wait();
+  if (!cell.buffer.home.value->extent || (may_be_written && !is_home_its_own(cell))) move_home_to_a_scratch_file(cell);
   const auto& value = *cell.buffer.home.value;
   const auto pages = cell.borrowed_pages =
       std::make_shared<BorrowedPages>(value.extent, value.misalignment + cell.size);

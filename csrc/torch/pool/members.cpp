@@ -99,7 +99,7 @@ void Account::take_from_other_account(const CellPtr& cell) {
   if (place == Place::kResident) {
     // The other account's mover has ordered its copies against its own streams only.
     other->mover_.use(cell->buffer, current_stream(device_));
-    cell->buffer.home.written.order_before_unless_failed(current_stream(device_));
+    cell->buffer.departure.order_before_unless_failed(current_stream(device_));
     if (std::lock_guard lock(locks::watchers); other->audit_) other->audit_->freed(block_of(cell->buffer.resident));
   }
   other->remove(cell);

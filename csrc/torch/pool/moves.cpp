@@ -6,6 +6,7 @@
 #include "torch/locks.h"
 #include "torch/meter/meter.h"
 #include "torch/pool/account.h"
+#include "torch/pool/addresses.h"
 #include "torch/pool/exposure.h"
 #include "torch/pool/source.h"
 
@@ -15,6 +16,7 @@ namespace {
 using Place = Cell::Place;
 
 constexpr int kFetchesBeforeCaching = 2;
+constexpr int64_t kTargetOverWindow = 10, kLargestWindow = 1 << 30;
 
 }  // namespace
 
@@ -28,6 +30,7 @@ void Account::set_place(const CellPtr& cell, Place place) {
   if (cell->place == Place::kExposed) exposed_.erase(cell);
   if (place == Place::kExposed) exposed_.insert(cell);
   cell->place = place;
+  if (cell->has_address_out()) cell->known_norm.reset();
   count(+1);
   if (place == Place::kResident) {
     adviser_.add(cell);
@@ -58,7 +61,7 @@ void Account::place(const CellPtr& cell, bool urgent, bool overwrites) {
   auto& buffer = cell->buffer;
   const bool reads = buffer.home.value && !overwrites;
   // A write to a mapping costs a fault for each page.
-  if (reads && !cell->was_ever_written && mover_.engine().can_map(*buffer.home.value)) {
+  if (reads && !cell->was_ever_written && mover_.engine().can_map(buffer.home)) {
     meter::ArenaUse::count_mapped(cell->size);  // First, so that the arena has given up as many pages.
     auto uncount = c10::make_scope_exit([&] { meter::ArenaUse::count_mapped(-int64_t(cell->size)); });
     mover_.map(buffer, urgent);
@@ -80,7 +83,7 @@ void Account::place(const CellPtr& cell, bool urgent, bool overwrites) {
 }
 
 void Account::bring_in(const CellPtr& cell, bool writes, bool overwrites) {
-  cell->was_ever_written |= writes;
+  if (writes) cell->note_write();
   if (cell->has_address_out()) return use_where_it_lies(cell, writes);
   auto& buffer = cell->buffer;
   const auto stream = current_stream(device_);
@@ -91,7 +94,7 @@ void Account::bring_in(const CellPtr& cell, bool writes, bool overwrites) {
   mover_.use(buffer, stream);
   forget_a_failed_fetch.release();
   if (writes) {
-    buffer.home.written.order_before_unless_failed(stream);
+    buffer.departure.order_before_unless_failed(stream);
     buffer.is_dirty = true;
   }
   cell->was_used = true;
@@ -109,22 +112,28 @@ void Account::release_memory(const CellPtr& cell) {
   if (std::exchange(cell->is_mapped, false)) meter::ArenaUse::count_mapped(-int64_t(cell->size));
 }
 
+// A checkpoint cannot be mapped itself: its weights lie at any alignment, and it may be cut short.
+bool Account::could_have_quicker_home(const Cell& cell) const {
+  const auto& value = *cell.buffer.home.value;
+  if (device_.is_cpu())
+    return options_.may_cache && !cell.was_ever_written && !value.extent && mover_.engine().could_map(cell.size);
+  return !mover_.is_dry() && (value.step || !value.bytes) && tiers::Engine::fits_in_pinned_share(cell.size);
+}
+
 // By value, since the adviser's queue that the cell may come from changes.
 void Account::evict(CellPtr cell) {
   if (cell->place != Place::kResident) return;
   // The report of its death is waiting to be handled.
   if (cell->weak_storage.expired() && !cell->source) return release_memory(cell);
   auto& buffer = cell->buffer;
-  // A checkpoint cannot be mapped itself: its weights lie at any alignment, and it may be cut short.
-  if (options_.may_cache && cell->was_used && cell->fetches >= kFetchesBeforeCaching && !cell->was_ever_written &&
-      !buffer.is_dirty && !buffer.home.value->extent && mover_.engine().could_map(cell->size)) {
+  if (cell->was_used && cell->fetches >= kFetchesBeforeCaching && !buffer.is_dirty && could_have_quicker_home(*cell)) {
     try {
       mover_.write_back(buffer);
     } catch (const std::system_error&) {
       options_.may_cache = false;  // The disk has no room. The weight still has its old home.
     }
   }
-  mover_.make_clean(buffer);
+  if (buffer.is_dirty) mover_.write_back(buffer);
   if (const auto storage = cell->storage(); storage && mover_.is_dry())
     dry_run::add_flags(lazy::bytes_of(c10::Storage(storage)), dry_run::kMadeUp);
   release_memory(cell);
@@ -136,15 +145,20 @@ void Account::prefetch(const CellPtr& cell) {
   place(cell, /*urgent=*/false, /*overwrites=*/false);
 }
 
+int64_t Account::window() const {
+  return options_.owns_results ? std::min(target() / kTargetOverWindow, kLargestWindow) : 0;
+}
+
 void Account::prefetch() {
   if (options_.prefetch == 0 || cell_bytes_ >= all_cell_bytes_ || is_closed_ || is_capturing()) return;
-  std::vector<CellPtr> ahead;
-  int64_t bytes = 0;
+  if (options_.owns_results && std::exchange(prefetched_at_, adviser_.now()) == adviser_.now()) return;
+  ska::flat_hash_set<const Cell*> ahead;
+  int64_t bytes = 0, furthest = 0;
   adviser_.predict([&](const CellPtr& cell, int64_t distance) {
     const bool is_absent = cell->place == Place::kAbsent;
     const bool is_wanted =
         is_absent ? bool(cell->buffer.home.value) : cell->place == Place::kResident && !cell->was_used;
-    if (!is_wanted || cell->account.get() != this || cell->leases > 0 || std::ranges::count(ahead, cell)) return true;
+    if (!is_wanted || cell->account.get() != this || cell->leases > 0 || ahead.count(cell.get())) return true;
     // What is too large for the room is left to its operator.
     if (is_absent && int64_t(cell->size) > room()) return true;
     // Tiles take the room, and so do the results of the operators before any cell but the first. Either would push the
@@ -157,14 +171,30 @@ void Account::prefetch() {
       if (!adviser_.can_free(lacking, distance) || !evict_for(cell->size)) return false;
       place(cell, /*urgent=*/false, /*overwrites=*/false);
     }
-    ahead.push_back(cell);
-    return ahead.size() < options_.prefetch;
+    ahead.insert(cell.get());
+    furthest = distance;
+    return ahead.size() < options_.prefetch || bytes < window();
   });
-  // The next state to go starts on its way, so that nothing has to wait for that later.
-  if (ahead.empty() || !is_short_of(0) || used() <= limit_ / 4 * 3) return;
-  const auto [next, distance] = adviser_.best_to_evict();
-  if (next && next->is_state() && next->buffer.is_dirty && !next->source && distance > 0 && distance < UseOrder::kNever)
-    mover_.write_back(next->buffer);
+  if (!ahead.empty() && is_short_of(0) && mover_.has_written() && !AddressScope::is_saving()) write_behind(furthest);
+}
+
+// What goes next starts on its way now, so that nothing has to wait for its copy when the room is needed.
+void Account::write_behind(int64_t least_distance) {
+  auto spare = [&] { return target() - (used() - mover_.leaving_bytes()); };
+  if (!options_.owns_results) {
+    const auto [next, distance] = adviser_.best_to_evict();
+    if (next && next->buffer.is_dirty && !next->source && distance > 0 && distance < UseOrder::kNever &&
+        used() > limit_ / 4 * 3)
+      mover_.write_back(next->buffer);
+    return;
+  }
+  mover_.allow_leaving(limit_);
+  while (spare() < window()) {
+    const auto [next, distance] = adviser_.best_to_evict();
+    if (!next || distance <= least_distance) break;
+    evict(next);
+  }
+  evict_for(0);
 }
 
 }  // namespace memkit::pool

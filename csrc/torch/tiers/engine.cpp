@@ -1,5 +1,6 @@
 #include "torch/tiers/engine.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -20,8 +21,9 @@
 namespace memkit::tiers {
 namespace {
 
-// Pinned memory that holds what was read from files for a device that is behind. Beyond it, the reading thread waits.
-constexpr size_t kMostStagedBytes = 256 << 20;
+// Staging takes this part of the pinned share in each direction, and bytes pass through it in chunks.
+constexpr size_t kShareOverStaging = 16, kLeastStaging = 1 << 20, kMostStaging = 1 << 30;
+constexpr size_t kChunksInStaging = 8, kLargestChunk = 32 << 20;
 // Below it, a copy is about as quick as changing the page tables.
 constexpr size_t kSmallestMapping = 1 << 20;
 constexpr size_t kSmallestGivenWayTo = 8 << 20;
@@ -63,10 +65,17 @@ std::shared_ptr<ScratchFile> scratch(const std::string& folder) {
   return file;
 }
 
-c10::Storage pinned_or_null(size_t nbytes) try {
-  return lazy::allocate(nbytes, c10::kCPU, pinned::role_allocator());
-} catch (const c10::Error&) {
-  return {};
+size_t most_staged() { return std::clamp(pinned_share / kShareOverStaging, kLeastStaging, kMostStaging); }
+size_t chunk_bytes() { return std::min(most_staged() / kChunksInStaging, kLargestChunk); }
+
+// Earlier writes of the home are waited for, so that the latest one stands for all.
+void write_in_background(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after, bool is_host_only) {
+  auto write = [=, earlier = home.written, extent = home.value->extent, start = home.value->misalignment + offset] {
+    earlier.wait();
+    for (const auto& transfer : after) transfer.order_before_unless_failed(current_stream(c10::kCPU));
+    return extent->write(bytes.data(), bytes.nbytes(), start), Transfer();
+  };
+  home.written = Transfer::in_background(Transfer::kWriting, write, is_host_only);
 }
 
 c10::Storage mapping_of(const lazy::Value& value) {
@@ -134,9 +143,8 @@ at::Tensor Engine::download(const at::Tensor& tensor) const {
 }
 
 Transfer Engine::copy(const c10::Storage& from, size_t from_offset, const c10::Storage& to, size_t to_offset,
-                      const Transfers& after) const {
+                      size_t nbytes, const Transfers& after) const {
   const auto stream = to.device().is_cpu() ? download_ : upload_;
-  const size_t nbytes = (to.device().is_cpu() ? from : to).nbytes();
   ops::BareKernels bare;
   for (const auto& earlier : after) earlier.order_before_unless_failed(stream);
   c10::StreamGuard guard(stream);
@@ -145,23 +153,35 @@ Transfer Engine::copy(const c10::Storage& from, size_t from_offset, const c10::S
   return Transfer::end_of(stream);
 }
 
-// On the background thread, which may wait. So pageable memory will do if there is no other.
-c10::Storage Engine::staging(size_t nbytes) {
-  const size_t most = std::min(kMostStagedBytes, pinned_share / 2);
-  for (; !staged_.empty() && staged_bytes_ + nbytes > most; staged_.pop_front()) {
-    staged_.front().first.wait();
-    staged_bytes_ -= staged_.front().second;
-  }
-  auto pinned = pinned_or_null(nbytes);
-  return pinned ? pinned : lazy::allocate(nbytes, c10::kCPU);
-}
-
+// On the reading thread. A recipe is evaluated whole, since its parts may each need all of its steps.
 Transfer Engine::stage_and_upload(const lazy::ValuePtr& value, size_t offset, const c10::Storage& into,
                                   const Transfers& after) {
-  const auto staged = staging(into.nbytes());
-  read_into(value, offset, staged);
-  staged_bytes_ += staged.nbytes();
-  return staged_.emplace_back(copy(staged, 0, into, 0, after), staged.nbytes()).first;
+  const size_t nbytes = into.nbytes(), chunk = value->step ? nbytes : chunk_bytes();
+  Transfer upload;
+  try {
+    for (size_t done = 0; done < nbytes; done += chunk) {
+      const auto staged = for_reads_.take(std::min(chunk, nbytes - done), most_staged());
+      read_into(value, offset + done, staged);
+      upload = copy(staged, 0, into, done, staged.nbytes(), done == 0 ? after : Transfers());
+      for_reads_.note_use(upload, staged.nbytes());
+    }
+  } catch (...) {
+    upload.wait();  // A copy that has failed must use no memory any more.
+    throw;
+  }
+  return upload;
+}
+
+// The calling thread waits only when the disk is behind by all of the staging.
+Transfer Engine::download_and_write(Stored& home, size_t offset, const c10::Storage& bytes, const Transfers& after) {
+  Transfer download;
+  for (size_t done = 0, chunk = chunk_bytes(); done < bytes.nbytes(); done += chunk) {
+    const auto staged = for_writes_.take(std::min(chunk, bytes.nbytes() - done), most_staged());
+    download = copy(bytes, done, staged, 0, staged.nbytes(), done == 0 ? after : Transfers());
+    write_in_background(home, offset + done, staged, {download}, /*is_host_only=*/false);
+    for_writes_.note_use(home.written, staged.nbytes());
+  }
+  return download;
 }
 
 Transfer Engine::fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, size_t offset) {
@@ -169,14 +189,15 @@ Transfer Engine::fetch(const Stored& from, const c10::Storage& into, Transfers a
   const auto& value = from.value;
   if (is_cpu()) {
     auto read = [=] { return wait_for(after), from.written.wait(), read_into(value, offset, into), Transfer(); };
-    return urgent ? read() : Transfer::in_background(read, /*is_host_only=*/true);
+    return urgent ? read() : Transfer::in_background(Transfer::kReading, read, /*is_host_only=*/true);
   }
   // With no step, `bytes` is the value itself and not a cache entry, so it needs no lock.
   if (!value->step && value->bytes) {
     from.written.order_before(upload_);
-    return copy(value->bytes, offset, into, 0, after);
+    return copy(value->bytes, offset, into, 0, into.nbytes(), after);
   }
   return Transfer::in_background(
+      Transfer::kReading,
       [=, this] {
         from.written.wait();
         return stage_and_upload(value, offset, into, after);
@@ -184,9 +205,14 @@ Transfer Engine::fetch(const Stored& from, const c10::Storage& into, Transfers a
       /*is_host_only=*/false);
 }
 
+// Where the driver refuses to lock the pool's memory, torch's own allocator serves in its place.
+bool Engine::fits_in_pinned_share(size_t nbytes) {
+  const size_t torchs = at::getHostAllocator(c10::kCUDA)->get_stats().active_bytes.current;
+  return pinned::managed_pool().stats().block_bytes.current + torchs + nbytes <= pinned_share;
+}
+
 c10::Storage Engine::pinned_within_share(size_t nbytes) {
-  const bool fits = pinned::managed_pool().stats().block_bytes.current + nbytes <= pinned_share;
-  return fits ? pinned_or_null(nbytes) : c10::Storage();
+  return fits_in_pinned_share(nbytes) ? pinned_or_null(nbytes) : c10::Storage();
 }
 
 Stored Engine::new_home(size_t nbytes, size_t misalignment, const std::string& folder) {
@@ -198,47 +224,46 @@ Stored Engine::new_home(size_t nbytes, size_t misalignment, const std::string& f
   return {value};
 }
 
-void Engine::store_part(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after) {
-  if (pretends_) return;
-  const auto& value = *home.value;
-  if (value.bytes && !bytes.device().is_cpu()) {
-    home.written = copy(bytes, 0, value.bytes, offset, after);
-  } else if (value.bytes) {
-    std::memcpy(static_cast<char*>(value.bytes.mutable_data()) + offset, bytes.data(), bytes.nbytes());
+Transfer Engine::store_part(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after) {
+  if (pretends_) return {};
+  const auto& pinned = home.value->bytes;
+  if (!bytes.device().is_cpu())
+    return pinned ? home.written = copy(bytes, 0, pinned, offset, bytes.nbytes(), after)
+                  : download_and_write(home, offset, bytes, after);
+  if (pinned) {
+    std::memcpy(static_cast<char*>(pinned.mutable_data()) + offset, bytes.data(), bytes.nbytes());
   } else {
-    home.written = Transfer::in_background(
-        [=, this, earlier = home.written, extent = value.extent, start = value.misalignment + offset] {
-          earlier.wait();  // So that its error is not lost.
-          const auto staged = bytes.device().is_cpu() ? bytes : staging(bytes.nbytes());
-          bytes.device().is_cpu() ? wait_for(after) : copy(bytes, 0, staged, 0, after).wait();
-          return extent->write(staged.data(), staged.nbytes(), start), Transfer();
-        },
-        /*is_host_only=*/is_cpu());
+    write_in_background(home, offset, bytes, std::move(after), /*is_host_only=*/is_cpu());
   }
+  return home.written;
 }
 
-Stored Engine::store(const c10::Storage& bytes, Transfers after, const Stored& old, const std::string& folder) {
+Transfer Engine::store(Stored& home, const c10::Storage& bytes, Transfers after, const std::string& folder) {
   // A host that runs ahead of the device would otherwise take new pinned memory for every step.
-  const bool reusable = !is_cpu() && old.written && old.value.use_count() == 1 && old.value->bytes.use_count() == 1;
-  auto home = reusable ? Stored{old.value} : new_home(bytes.nbytes(), lazy::misalignment_of(bytes), folder);
-  if (reusable) after.push_back(Transfer::end_of(upload_));
-  store_part(home, 0, bytes, std::move(after));
-  return home;
+  const bool reusable = !is_cpu() && home.written && home.value.use_count() == 1 && home.value->bytes.use_count() == 1;
+  auto next = reusable ? Stored{home.value} : new_home(bytes.nbytes(), lazy::misalignment_of(bytes), folder);
+  if (reusable) after.insert(after.end(), {home.written, home.read});
+  const auto departure = store_part(next, 0, bytes, std::move(after));
+  home = std::move(next);
+  return departure;
 }
 
-bool Engine::can_map(const lazy::Value& value) const { return value.extent && could_map(value.nbytes); }
+bool Engine::can_map(const Stored& home) const {
+  const auto& value = *home.value;
+  return value.extent && could_map(value.nbytes) && home.written.has_host_finished() && !value.extent->keeps_bytes();
+}
+
 bool Engine::could_map(size_t nbytes) const { return is_cpu() && !pretends_ && nbytes >= kSmallestMapping; }
 bool Engine::is_on_disk(const std::string& folder) { return !scratch(folder)->is_in_memory(); }
 
-std::pair<c10::Storage, Transfer> Engine::map(const Stored& from, Transfers after, bool urgent) {
+std::pair<c10::Storage, Transfer> Engine::map(const Stored& from, bool urgent) {
   const auto bytes = mapping_of(*from.value);
   auto read = [=, written = from.written, start = from.value->misalignment] {
-    wait_for(after);
     written.wait();
     read_in(static_cast<char*>(bytes.mutable_data()) - start, start + bytes.nbytes());
     return Transfer();
   };
-  return {bytes, urgent ? read() : Transfer::in_background(read, /*is_host_only=*/true)};
+  return {bytes, urgent ? read() : Transfer::in_background(Transfer::kReading, read, /*is_host_only=*/true)};
 }
 
 c10::Storage Engine::map_untouched(const Stored& from) { return from.written.wait(), mapping_of(*from.value); }

@@ -1,12 +1,11 @@
 // Every copy between a device, the host and files. Each call starts one, and returns before it ends.
 //
-// Pinned memory is copied straight on a copy stream. Files and recipes are read and written on a background thread.
+// Pinned memory is copied straight on a copy stream. Files and recipes are read on one background thread, and
+// files are written on another.
 #pragma once
 
-#include <deque>
-
 #include "torch/lazy/recipe.h"
-#include "torch/tiers/transfer.h"
+#include "torch/tiers/staging.h"
 
 namespace memkit::tiers {
 
@@ -14,6 +13,7 @@ namespace memkit::tiers {
 struct Stored {
   lazy::ValuePtr value;
   Transfer written{};
+  Transfer read{};  // The latest copy from them, which must end before their memory is used again.
 };
 
 class Engine {
@@ -36,16 +36,17 @@ class Engine {
 
   // Fills `into` from `offset` on. With `urgent`, the caller has nothing else to do meanwhile.
   Transfer fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, size_t offset = 0);
-  // To a new home, or to the pinned memory of `old` if nothing else can see that.
-  Stored store(const c10::Storage& bytes, Transfers after, const Stored& old, const std::string& folder = {});
+  // Replaces `home` by a new one, or reuses its pinned memory if nothing else can see that. This and `store_part`
+  // return the copy that needs `bytes`. On the way from an accelerator to a file, that ends before the home is written.
+  Transfer store(Stored& home, const c10::Storage& bytes, Transfers after, const std::string& folder);
   // For an accelerator, pinned memory while that keeps to its share. Otherwise a file, by default in the scratch
   // folder.
   Stored new_home(size_t nbytes, size_t misalignment, const std::string& folder);
-  void store_part(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after);
+  Transfer store_part(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after);
 
   // On the CPU, a large value in a scratch file needs no copy: its pages are mapped. The transfer reads them in.
-  bool can_map(const lazy::Value& value) const;
-  std::pair<c10::Storage, Transfer> map(const Stored& from, Transfers after, bool urgent);
+  bool can_map(const Stored& home) const;
+  std::pair<c10::Storage, Transfer> map(const Stored& from, bool urgent);
   // Any value in a scratch file. Its pages come as they are touched.
   static c10::Storage map_untouched(const Stored& from);
   // Whether it could, once it has been stored.
@@ -56,6 +57,7 @@ class Engine {
 
   // Null if that would be more than the share of pinned memory that homes may take.
   static c10::Storage pinned_within_share(size_t nbytes);
+  static bool fits_in_pinned_share(size_t nbytes);
 
   static void set_scratch_folder(std::string folder);
   static void set_pinned_share(size_t nbytes);
@@ -66,17 +68,15 @@ class Engine {
 
   bool is_cpu() const { return upload_.device().is_cpu(); }
   at::Tensor as_one_pinned_block(const at::Tensor& tensor) const;
-  // All of the one that is on the accelerator.
-  Transfer copy(const c10::Storage& from, size_t from_offset, const c10::Storage& to, size_t to_offset,
+  Transfer copy(const c10::Storage& from, size_t from_offset, const c10::Storage& to, size_t to_offset, size_t nbytes,
                 const Transfers& after) const;
   Transfer stage_and_upload(const lazy::ValuePtr& value, size_t offset, const c10::Storage& into,
                             const Transfers& after);
-  c10::Storage staging(size_t nbytes);
+  Transfer download_and_write(Stored& home, size_t offset, const c10::Storage& bytes, const Transfers& after);
 
   const c10::Stream upload_, download_;
   const bool pretends_;
-  std::deque<std::pair<Transfer, size_t>> staged_;  // The background thread's latest uploads, and their bytes.
-  size_t staged_bytes_ = 0;
+  Staging for_reads_, for_writes_;
 };
 
 }  // namespace memkit::tiers

@@ -11,10 +11,11 @@
 namespace memkit::tiers {
 
 struct Buffer {
-  c10::Storage resident{};  // Its memory, while it is on the device or on its way there.
-  Stored home{};            // The way back: a file, pinned memory or a recipe.
-  bool is_dirty = false;    // Whether the resident bytes differ from those in the home.
-  Transfer arrival{};
+  c10::Storage resident{};                   // Its memory, while it is on the device or on its way there.
+  Stored home{};                             // The way back: a file, pinned memory or a recipe.
+  bool is_dirty = false;                     // Whether the resident bytes differ from those in the home.
+  Transfer arrival{}, departure{};           // The latest copies to and from its memory.
+  bool has_arrived = false;                  // Whether its owner has been made to wait for the arrival.
   std::optional<c10::Stream> owner{};        // The stream whose allocator gets the memory back. A mapping has none.
   std::vector<c10::Stream> other_streams{};  // Those that have used the memory besides.
 };
@@ -32,7 +33,7 @@ class Mover {
 
   // Gives the buffer memory of its own, on the current stream. It may stand for a part of its home, from `offset` on.
   void allocate(Buffer& buffer, size_t nbytes, size_t offset = 0);
-  // Starts filling the buffer's memory from its home, once all that is queued on the streams has run.
+  // Starts filling the buffer's memory from its home, once what is queued on the current stream has run.
   void fetch(Buffer& buffer, bool urgent, size_t offset = 0);
   // Takes the place of `allocate` and `fetch`, if `engine().can_map` the buffer's home.
   void map(Buffer& buffer, bool urgent);
@@ -42,8 +43,6 @@ class Mover {
   void write_back(Buffer& buffer);
   // Starts copying the buffer to a part of a home that has been made for it.
   void write_part(Buffer& buffer, Stored& home, size_t offset);
-  // Writes the buffer back if it is dirty, and waits if the copy goes to a file. If that fails, it is still dirty.
-  void make_clean(Buffer& buffer);
   // Gives up the buffer's memory. While a copy still uses that memory, it is leaving.
   void release(Buffer& buffer);
   // Frees what is leaving until at most `nbytes` are left. The streams wait for the copies, and on the CPU the host.
@@ -54,6 +53,8 @@ class Mover {
   void count_use_in_place(const Stored& home, size_t nbytes, bool writes);
   // In both directions.
   int64_t moved_bytes() const { return moved_bytes_; }
+  // Whether it has ever copied a buffer to a home.
+  bool has_written() const { return has_written_; }
   int64_t bytes_written_to_disk() const { return bytes_written_to_disk_; }
   // How far past an aligned address the buffer's memory must start, so that kernels give the bits that they gave.
   size_t misalignment(const Buffer& buffer) const {
@@ -68,15 +69,12 @@ class Mover {
     Transfers copies;
   };
 
-  void add_stream(c10::Stream stream);
   void count_write(const Buffer& buffer, const Stored& home);
-  Transfers earlier_uses() const;
 
   const c10::Device device_;
   std::string folder_;
   const bool is_dry_;
-  std::vector<c10::Stream> streams_;  // All that have used its buffers.
-  Transfer last_write_back_;
+  bool has_written_ = false;
   std::deque<Leaving> leaving_;
   int64_t leaving_bytes_ = 0, most_leaving_ = 0, moved_bytes_ = 0, bytes_written_to_disk_ = 0;
 };

@@ -44,10 +44,10 @@ Transfer Transfer::end_of(c10::Stream stream) {
   return transfer;
 }
 
-// Under `locks::residency`. The thread is never joined: a job may be running when the process exits.
-Transfer Transfer::in_background(Job job, bool is_host_only) {
-  static c10::ThreadPool* thread = nullptr;
-  static uint64_t owner = 0;
+// Under `locks::residency`. The threads are never joined: a job may be running when the process exits.
+Transfer Transfer::in_background(Lane lane, Job job, bool is_host_only) {
+  static std::pair<c10::ThreadPool*, uint64_t> threads[2];
+  auto& [thread, owner] = threads[lane];
   if (!thread || owner != forks::process()) thread = new c10::ThreadPool(1);
   owner = forks::process();
   Transfer transfer;
@@ -55,6 +55,8 @@ Transfer Transfer::in_background(Job job, bool is_host_only) {
   thread->run([task = transfer.task_] { task->run_unless_begun(); });
   return transfer;
 }
+
+bool Transfer::has_host_finished() const { return !task_ || task_->done; }
 
 void Transfer::wait_for_host() const {
   if (!task_) return;

@@ -1,4 +1,4 @@
-// A copy that has been started: on a stream, on the engine's thread, or first on the one and then on the other.
+// A copy that has been started: on a stream, on a background thread, or first on the one and then on the other.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -17,12 +17,15 @@ class Transfer {
   // The host's part of a copy. It returns what it has queued on a stream, if anything.
   using Job = std::function<Transfer()>;
 
+  // Each has a thread, so that reads and writes go on together.
+  enum Lane { kReading, kWriting };
+
   Transfer() = default;
   // All that is queued on `stream` now. On the CPU, that has finished.
   static Transfer end_of(c10::Stream stream);
-  // Runs the job on the one thread that does so, after those that were given before.
+  // Runs the job on the lane's thread, after those that the lane was given before.
   // A job that touches no device may instead be run by a thread that has to wait for it, if it has not begun by then.
-  static Transfer in_background(Job job, bool is_host_only);
+  static Transfer in_background(Lane lane, Job job, bool is_host_only);
 
   // These wait for the host's part, and raise its error.
 
@@ -32,6 +35,7 @@ class Transfer {
 
   // These raise nothing. A copy that has failed uses no memory any more.
 
+  bool has_host_finished() const;
   void wait_for_host() const;
   void order_before_unless_failed(c10::Stream stream) const;
 

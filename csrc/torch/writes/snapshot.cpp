@@ -33,8 +33,8 @@ Snapshot::Snapshot(const c10::Storage& storage, Range range, const std::string& 
   }
   if (is_small) return;
   const auto stream = current_stream(device_);
-  away_ = tiers::Engine::of(device_).store(std::exchange(part_, {}), {tiers::Transfer::end_of(stream)}, {}, folder);
-  away_.written.order_before(stream);
+  const auto part = std::exchange(part_, {});
+  tiers::Engine::of(device_).store(away_, part, {tiers::Transfer::end_of(stream)}, folder).order_before(stream);
 }
 
 c10::Storage Snapshot::blank_part() const { return lazy::allocate(range_.size(), device_, nullptr, misalignment_); }

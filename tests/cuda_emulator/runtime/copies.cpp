@@ -81,6 +81,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   const bool pageable = source == cudaMemoryTypeUnregistered || target == cudaMemoryTypeUnregistered;
   if (up || down) ++(pageable ? pageable_copies : pinned_copies);
   if (up != down) (up ? uploaded_bytes : downloaded_bytes) += size;
+  time_copy(*stream, up == down ? kKernels : up ? kUploads : kDownloads, to, from, size);
 
   stream->begin_step();
   const char* what = up == down ? "a copy" : up ? "an upload" : "a download";

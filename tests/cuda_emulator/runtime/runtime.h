@@ -54,6 +54,22 @@ void note_access(const CUstream_st& stream, const void* address, size_t size, bo
 void forget_accesses(const void* address, size_t size);
 void report_race(const std::string& text);
 
+// --- clock.cpp. All under the lock.
+
+// The engines, and the calling threads.
+enum Lane { kKernels, kUploads, kDownloads, kDisk, kHost, kLanes };
+// The simulated times at which a thread marked a point in a stream, and at which the stream got there.
+struct Moment {
+  double recorded = 0, reached = 0;
+};
+
+bool has_clock();
+Moment moment_of(const CUstream_st& stream);
+bool is_reached(Moment event);
+void time_copy(CUstream_st& stream, Lane lane, const void* to, const void* from, size_t size);
+void time_stream_wait(CUstream_st& stream, Moment event);
+void time_host_wait(Moment event);
+
 // --- streams.cpp
 
 // A graph is the work that one stream was given while it captured.
@@ -79,6 +95,7 @@ struct CUstream_st {
   uint64_t queued = 0, finished = 0;
   uint64_t caught_up = 0;  // Steps that queries call finished, though the host has not waited for them.
   int polls = 0;
+  double time = 0;  // On the simulated clock, the end of what it has been given.
   bool started = false, held = false;
 };
 

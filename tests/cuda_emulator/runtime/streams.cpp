@@ -1,7 +1,7 @@
 // Streams, events and graphs.
 //
 // The device is always as far behind as it may be: work counts as finished only once the host has waited for it. A
-// program that polls gets there too, after `kPatience` queries.
+// program that polls gets there too, after `kPatience` queries. While the simulated clock runs, that answers queries.
 #include <chrono>
 #include <cstring>
 #include <map>
@@ -20,6 +20,7 @@ struct CUevent_st {
   CUstream_st* stream = nullptr;
   uint64_t ticket = 0;
   VectorClock clock{};
+  Moment moment{};
   std::shared_ptr<Time> time{};  // If it is timed.
 };
 
@@ -33,7 +34,7 @@ static CUstream_st* new_stream() { return streams.emplace_back(new CUstream_st{s
 
 static CUevent_st end_of(CUstream_st* stream) {
   stream->clock.join(host_clock);
-  return {stream, stream->queued, stream->clock};
+  return {stream, stream->queued, stream->clock, moment_of(*stream)};
 }
 
 static cudaError_t learn(const CUevent_st& point) {
@@ -47,9 +48,10 @@ static cudaError_t wait_for(Lock& lock, const CUevent_st point) {
   return learn(point);
 }
 
-static cudaError_t query(const CUevent_st& point) {
+static cudaError_t query(Lock& lock, const CUevent_st& point) {
   auto* stream = point.stream;
   if (!stream) return cudaSuccess;
+  if (has_clock()) return is_reached(point.moment) ? wait_for(lock, point) : cudaErrorNotReady;
   if (stream->finished < point.ticket) return cudaErrorNotReady;
   if (strict() && !host_clock.covers(point.clock) && stream->caught_up < point.clock.at(stream->id)) {
     if (++stream->polls < kPatience) return cudaErrorNotReady;
@@ -59,7 +61,7 @@ static cudaError_t query(const CUevent_st& point) {
   return learn(point);
 }
 
-static void count_sync() { ++host_syncs, ++thread_syncs; }
+static void count_sync(Moment until) { ++host_syncs, ++thread_syncs, time_host_wait(until); }
 
 static cudaError_t enqueue(cudaStream_t handle, std::function<void()> job) {
   auto* stream = resolve(handle);
@@ -122,8 +124,10 @@ void emulator_hold(cudaStream_t stream, int held) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  count_sync();
   Lock lock(mutex);
+  Moment last;
+  for (auto* stream : streams) last.reached = std::max(last.reached, stream->time);
+  count_sync(last);
   for (size_t index = 0; index < streams.size(); ++index) wait_for(lock, end_of(streams[index]));
   return cudaSuccess;
 }
@@ -141,12 +145,13 @@ cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return *priority = 0, cudaSuccess; }
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
   auto* stream = resolve(handle);
-  return Lock(mutex), query(end_of(stream));
+  Lock lock(mutex);
+  return query(lock, end_of(stream));
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
-  count_sync();
   auto* stream = resolve(handle);
   Lock lock(mutex);
+  count_sync(moment_of(*stream));
   if (stream->graph) return stream->graph->invalidated = true, fail(cudaErrorStreamCaptureUnsupported);
   return wait_for(lock, end_of(stream));
 }
@@ -156,6 +161,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
   if (!event->stream || stream->graph) return cudaSuccess;
   stream->begin_step();
   stream->clock.join(event->clock);
+  time_stream_wait(*stream, event->moment);
   stream->push([other = event->stream, ticket = event->ticket] {
     Lock lock(mutex);
     changed.wait(lock, [&] { return other->finished >= ticket; });
@@ -231,15 +237,17 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (forked()) return fail(cudaErrorInitializationError);
   if (breaks_capture()) return fail(cudaErrorStreamCaptureUnsupported);
-  return Lock(mutex), query(*event);
+  Lock lock(mutex);
+  return query(lock, *event);
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  count_sync();
   Lock lock(mutex);
+  count_sync(event->moment);
   return wait_for(lock, *event);
 }
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
-  if (Lock lock(mutex); query(*start) != cudaSuccess || query(*end) != cudaSuccess) return cudaErrorNotReady;
+  if (Lock lock(mutex); query(lock, *start) != cudaSuccess || query(lock, *end) != cudaSuccess)
+    return cudaErrorNotReady;
   return *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(), cudaSuccess;
 }
 
