@@ -21,6 +21,7 @@ import transformers
 import torch_memkit as memkit
 from benchmarks.measure import print_table
 from tests.cuda_emulator import clock, controls, kernels
+from torch_memkit import _cards
 
 GiB = 1 << 30
 BUDGET, PINNED = 6 * GiB, 8 * GiB
@@ -45,7 +46,10 @@ class Job:
         self.shape, self.factor = shape, shape.narrower_by if controls.ACTIVE else 1
         self.card = clock.RTX_4090.for_model_narrower_by(self.factor)
         self.tokens = torch.randint(128256 // self.factor, (tokens // LENGTH, LENGTH // self.factor)).cuda()
-        kernels.WORKSPACE_BYTES = self.scaled(8 << 20)
+        if controls.ACTIVE:
+            kernels.WORKSPACE_BYTES, card = self.scaled(8 << 20), self.card
+            rates = _cards.Rates("the simulated card", card.half_flops, card.memory, card.link, card.disk_write)
+            _cards.rates_of = lambda device: rates
 
     def scaled(self, nbytes: int) -> int:
         return nbytes // self.factor**2
@@ -102,7 +106,7 @@ class Training:
         for _ in range(count):
             self.forward(), self.backward(), self.update()
 
-    def measured(self, name: str, folder: Path | None) -> tuple[float, list[str]]:
+    def measured(self, name: str, folder: Path | None, plain_waits: int) -> tuple[float, list[str]]:
         """A step's seconds, and what the simulated clock says of it besides."""
         self.steps(WARM_STEPS)
         timeline = self.job.timed(lambda: self.steps(STEPS))
@@ -111,17 +115,17 @@ class Training:
         if folder:
             timeline.save(folder / f"{name}.json")
         busy = [f"{timeline.busy(lane) / STEPS:.2f}" for lane in clock.LANES[:4]]
-        # Plain torch waits for each loss, and the measurement waits once.
-        return timeline.seconds / STEPS, [*busy, f"{(timeline.host_waits('device') - STEPS - 1) / STEPS:.0f}"]
+        return timeline.seconds / STEPS, [*busy, f"{(timeline.host_waits('device') - 1) / STEPS - plain_waits:.0f}"]
 
 
-def resident_halves(job: Job, model: Any) -> tuple[float, float]:
-    """The seconds of the backward pass, and of the rest of a step, under transformers' checkpointing."""
+def resident_halves(job: Job, model: Any) -> tuple[tuple[float, float], int]:
+    """The seconds of the backward pass and of the rest of a step, under transformers' checkpointing, and its host waits."""
     model.activation_checkpointing_enable({"use_reentrant": False})
     training = Training(job, model.cuda())
     training.steps(1)
-    forward, backward, update = (job.timed(w).seconds for w in (training.forward, training.backward, training.update))
-    return backward, update + forward
+    forward, backward, update = (job.timed(w) for w in (training.forward, training.backward, training.update))
+    waits = sum(part.host_waits("device") - 1 for part in (forward, backward, update))  # Each measurement waits once.
+    return (backward.seconds, update.seconds + forward.seconds), waits
 
 
 def bound(job: Job, halves: tuple[float, float], weights: int, pinned: int | None) -> float:
@@ -140,7 +144,7 @@ def bound(job: Job, halves: tuple[float, float], weights: int, pinned: int | Non
 
 def fine_tuning(tokens: int, folder: Path | None) -> list[tuple[object, ...]]:
     job, rows = Job(LLAMA_1B, tokens), []
-    halves = resident_halves(job, job.model())
+    halves, waits = resident_halves(job, job.model())
     for pinned in (None, job.scaled(PINNED)):
         model = job.model()
         memkit.pinned.empty_cache()
@@ -148,7 +152,7 @@ def fine_tuning(tokens: int, folder: Path | None) -> list[tuple[object, ...]]:
         memkit.pinned.set_limit(pinned and 2 * pinned)
         plan = memkit.fit(model, job.scaled(BUDGET), device="cuda")
         name = f"1B at {tokens:,} tokens{', 8 GiB pinned' if pinned else ''}"
-        seconds, details = Training(job, model).measured(name, folder)
+        seconds, details = Training(job, model).measured(name, folder, waits)
         least = bound(job, halves, sum(weight.nbytes for weight in model.parameters()), pinned)
         rows.append((name, f"{least:.2f}", f"{seconds:.2f}", f"{seconds / least:.2f}×", *details))
         print(rows[-1], plan, file=sys.stderr)
@@ -167,9 +171,10 @@ def lora(folder: Path | None) -> list[tuple[object, ...]]:
             model = memkit.from_pretrained(transformers.LlamaForCausalLM, checkpoint, dtype=torch.bfloat16).train()
             return peft.get_peft_model(model, peft.LoraConfig(r=max(16 // job.factor, 1), target_modules="all-linear"))
 
-        least = sum(resident_halves(job, adapted()))
+        halves, waits = resident_halves(job, adapted())
+        least = sum(halves)
         plan = memkit.fit(model := adapted(), job.scaled(BUDGET), device="cuda")
-        seconds, details = Training(job, model).measured(name := "LoRA on 8B at 8,192 tokens", folder)
+        seconds, details = Training(job, model).measured(name := "LoRA on 8B at 8,192 tokens", folder, waits)
     print(plan, file=sys.stderr)
     return [(name, f"{least:.2f}", f"{seconds:.2f}", f"{seconds / least:.2f}×", *details)]
 
@@ -180,7 +185,7 @@ def offloaded_checkpointing(tokens: int) -> tuple[object, ...]:
     training = Training(job, job.model().cuda())
     training.model.activation_checkpointing_enable(offload=True)
     torch.cuda.reset_peak_memory_stats()
-    seconds, details = training.measured("", None)
+    seconds, details = training.measured("", None, 0)
     peak = torch.cuda.max_memory_allocated() * job.factor**2 / GiB
     return f"transformers' offloaded checkpointing, {tokens:,} tokens, {peak:.0f} GiB", "", f"{seconds:.2f}", "", *details
 

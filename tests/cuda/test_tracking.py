@@ -10,7 +10,8 @@ import torch_memkit as memkit
 from benchmarks.measure import profiled_peak
 from tests.support import MiB, assert_same_module, run_python
 from tests.tracking.support import Net, Training, batch, block, convolutions, mlp, spike, table
-from torch_memkit.dry_run import _cards, _composites
+from torch_memkit import _cards
+from torch_memkit.dry_run import _composites
 
 
 @pytest.mark.parametrize("make", [mlp, convolutions])

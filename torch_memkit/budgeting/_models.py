@@ -97,7 +97,7 @@ class _ModelDriver(PoolDriver):
         within, everything = super()._choose_budget(workload, conditions), workload.planner(conditions).plain.peak
         if not within < everything <= within + (self._paging_room or 0):
             return within
-        out_and_back = 2 * move_cost(workload.device, everything - within)
+        out_and_back = 2 * move_cost(workload.device, everything - within, self.sizes.expected)
         return everything if out_and_back < workload.cost(conditions, within) else within
 
     def _describe(self, *args: Any) -> Workload:

@@ -27,6 +27,7 @@ from torch_memkit.checkpoint._heads import head_widths
 from torch_memkit.checkpoint._inputs import Inputs, device_of, tensors_in
 from torch_memkit.checkpoint._workload import CompiledPlan, Conditions, Missing, Workload
 from torch_memkit.step._backward_memory import searches_for_algorithms
+from torch_memkit.step._costs import Link, prices_on
 from torch_memkit.streams._transfer import start_engine
 
 MOST_WORKLOADS = 256
@@ -164,6 +165,9 @@ class Driver:
     def _budget_for_heads(self) -> int:
         return 0 if self._is_least else self.budget
 
+    def _link_of(self, device: torch.device) -> Link:
+        return Link(prices_on(device).copied_byte, is_free=True)
+
     def _most(self) -> int | None:
         """The most bytes that one pass may use, or None if the budget is "min"."""
         return None if self._is_least else self.budget
@@ -210,8 +214,9 @@ class Driver:
     ) -> Workload:
         """Logits that fitted whole when they were made may leave no room to recompute. Then they move out."""
         indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-        offload, has_pool = self._offload and device.type != "cpu", self._account_on(device) is not None
-        describe = functools.partial(Workload, recorded, outputs, indices, device, offload, has_pool)
+        link = self._link_of(device) if self._offload and device.type != "cpu" else None
+        has_pool = self._account_on(device) is not None
+        describe = functools.partial(Workload, recorded, outputs, indices, device, link, has_pool)
         workload, most = describe(), self._most()
         if (
             not workload.holds_logits

@@ -15,6 +15,7 @@ from torch_memkit._sizes import BudgetError, format_minimum
 from torch_memkit.planning._planner import Plan, Planner
 from torch_memkit.planning._schedules import drops
 from torch_memkit.step._backward_memory import Backward, measure_backward
+from torch_memkit.step._costs import Link
 from torch_memkit.step._graph import Graph, Problem
 from torch_memkit.step._recording import Recording
 
@@ -70,7 +71,7 @@ class Workload:
         outputs: Sequence[torch.Tensor],
         indices: Mapping[int, int],
         device: torch.device,
-        offload: bool,
+        link: Link | None,
         has_pool: bool,
     ) -> None:
         recording = Recording(native, device, has_pool)
@@ -87,7 +88,8 @@ class Workload:
         self.holds_logits = any(op.pieces_held for op in heads)
         self._backward = measure_backward(recording, outputs, indices, device)
         self.largest_sum = self._backward.largest_sum
-        self.graph = recording.graph(self._backward.steps, offload)
+        self.graph = recording.graph(self._backward.steps, link)
+        self.tokens = recording.tokens()
         each = cublas.bytes_of_each_product(device)
         self.product_workspace = each if any(op.workspace >= each for op in recording.ops) else 0
         self._outputs = recording.outputs()

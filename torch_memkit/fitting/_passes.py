@@ -16,7 +16,7 @@ from torch_memkit._native import _C
 from torch_memkit.checkpoint._driver import Driver
 from torch_memkit.checkpoint._workload import Conditions, Missing, Workload
 from torch_memkit.fitting._state import Sizes, State
-from torch_memkit.step._costs import move_cost
+from torch_memkit.step._costs import Link, move_cost
 
 # A byte of state that stays saves about so many copies in a step.
 _MOVES_PER_STEP = 3
@@ -31,7 +31,7 @@ class PoolDriver(Driver):
         """With no total, the budget is "min"."""
         super().__init__(total, offload=True, folder=folder)
         self.total, self.state = total, state
-        self.sizes = Sizes(0, 0, 0, 0, {})
+        self.sizes = Sizes(0, 0, 0, 0, 0, {})
         self.peak_without_grad: int | None = None
         self._target = 0
         self._choices: weakref.WeakKeyDictionary[Workload, tuple[object, int]] = weakref.WeakKeyDictionary()
@@ -66,6 +66,10 @@ class PoolDriver(Driver):
     def _most(self) -> int | None:
         return None if self.total is None else max(self._target - self.sizes.immovable, 1)
 
+    def _link_of(self, device: torch.device) -> Link:
+        state = self.sizes.expected
+        return Link(move_cost(device, 1 << 20, state) >> 20, is_free=state <= (self._most() or 0))
+
     def _budget_for_heads(self) -> int:
         """The pass's own tensors have this much room beside any one weight."""
         return max((self._most() or 0) - self.sizes.largest, 0)
@@ -93,11 +97,14 @@ class PoolDriver(Driver):
         if most < eased:
             is_worth_it = 2 * workload.cost(conditions, eased) < workload.cost(conditions, max(least, most))
             return eased if is_worth_it else max(least, most)
+        # An accelerator's copies need room on their way in and out, or its kernels wait for them.
+        if workload.device.type != "cpu":
+            most = max(most - 2 * self.account.window(), eased, beside_state)
         if beside_state < least:
             return most
         # On average, half of the room that the plan may take from the state is in use.
         displaced = (min(most, workload.planner(conditions).plain.peak) - beside_state) // 2
-        moving = _MOVES_PER_STEP * move_cost(workload.device, displaced)
+        moving = _MOVES_PER_STEP * move_cost(workload.device, displaced, self.sizes.movable)
         state_stays = workload.cost(conditions, beside_state) <= workload.cost(conditions, most) + moving
         return beside_state if state_stays else most
 

@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     """In bytes, with the gradients that are yet to come."""
 
     movable: int
+    expected: int  # The same, with the two moments of an optimizer that has not stepped yet.
     immovable: int
     outside_pool: int  # Of the immovable bytes, those that the pool does not count by itself.
     largest: int  # Of one movable tensor.
@@ -41,7 +42,7 @@ class State:
         self.has_plain_buckets = False
         self.after_step: Callable[[], None] = lambda: None
         self.moved_bytes: int | None = None
-        self._moved_before = 0
+        self.fetched_bytes = self._moved_before = self._fetched_before = 0
         self._weights: dict[int, tuple[str, nn.Parameter]] = {}
         self._hooks: dict[int, Any] = {}  # By a weight's id.
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet(
@@ -138,11 +139,14 @@ class State:
                 outside += bytes_of([shard]) * (not is_movable)
         if self.has_plain_buckets:
             outside += stuck.setdefault("DDP's buckets", sum(weight.nbytes for weight in trained.values()))
-        return Sizes(sum(movable), outside + exposed, outside, max(movable, default=0), stuck)
+        moments = 0 if self.has_optimizer else 2 * sum(weight.nbytes for weight in trained.values())
+        return Sizes(sum(movable), sum(movable) + moments, outside + exposed, outside, max(movable, default=0), stuck)
 
     def note_step(self) -> None:
         moved = sum(account.moved_bytes() for account in self.holder.accounts.values())
         self.moved_bytes, self._moved_before = moved - self._moved_before, moved
+        fetched = sum(account.fetched_bytes() for account in self.holder.accounts.values())
+        self.fetched_bytes, self._fetched_before = fetched - self._fetched_before, fetched
 
     @property
     def has_optimizer(self) -> bool:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_memkit import _cards
 from torch_memkit._compat import autograd
 from torch_memkit._native.records import RecordedCall
+from torch_memkit.pinned._pool import share_for_offloading
 from torch_memkit.step._graph import Op
 
 
@@ -19,18 +21,23 @@ class Prices(NamedTuple):
     byte: int
     random_number: int
     call: int
+    copied_byte: int  # One way, across the link.
+    filed_byte: int  # The same, to a disk.
 
 
 # A CPU draws its random numbers one at a time. An accelerator's are as quick as its memory.
-_ON_THE_CPU, _ON_AN_ACCELERATOR = Prices(2, 400, 100_000), Prices(4, 16, 100_000)
+_RANDOM_NUMBER_ON_THE_CPU, _RANDOM_NUMBER_ON_AN_ACCELERATOR = 400, 16
+# Launches run ahead of the kernels, so a call costs only enough to prefer fewer.
+_CALL = 100_000
 # For copies that run behind the operators. A matrix product costs more for each byte, from an inner size of 64 on.
 HIDDEN_ROUND_TRIP_COST_PER_BYTE = 32
-# What an H100 could compute while a byte crosses PCIe, while it reads one of its own, and during a kernel launch.
-_FLOPS_PER_COPIED_BYTE = 12_500
-_FLOPS_PER_DEVICE_BYTE = 250
-_FLOPS_PER_LAUNCH = 3 * 10**9
-# What a CPU computes while a byte goes to the page cache or comes back.
-_FLOPS_PER_FILED_BYTE = 32
+
+
+def prices_on(device: torch.device) -> Prices:
+    rates = _cards.rates_of(device)
+    random_number = _RANDOM_NUMBER_ON_THE_CPU if device.type == "cpu" else _RANDOM_NUMBER_ON_AN_ACCELERATOR
+    byte, copied, filed = (round(rates.flops / rate) for rate in (rates.memory, rates.link, rates.disk))
+    return Prices(byte, random_number, _CALL, copied, filed)
 
 
 def count_flops(name: str, elements: int, describe: Callable[[], RecordedCall]) -> int:
@@ -44,23 +51,31 @@ def count_flops(name: str, elements: int, describe: Callable[[], RecordedCall]) 
     return int(formula(*call.arguments, out_val=call.results[0] if len(call.results) == 1 else call.results))
 
 
-def cost(device: torch.device, flops: int, nbytes: int, random_numbers: int) -> int:
-    prices = _ON_THE_CPU if device.type == "cpu" else _ON_AN_ACCELERATOR
+def cost(prices: Prices, flops: int, nbytes: int, random_numbers: int) -> int:
     return flops + nbytes * prices.byte + random_numbers * prices.random_number + prices.call
 
 
-def move_cost(device: torch.device, nbytes: int) -> int:
-    """Between the device and where state waits, one way."""
-    return nbytes * (_FLOPS_PER_FILED_BYTE if device.type == "cpu" else _FLOPS_PER_COPIED_BYTE)
+def move_cost(device: torch.device, nbytes: int, state_bytes: int) -> int:
+    """One way, between the device and where so much state waits. What pinned memory cannot hold is on a disk."""
+    prices = prices_on(device)
+    filed = nbytes * max(state_bytes - share_for_offloading(), 0) // max(state_bytes, 1)
+    return max(nbytes * prices.copied_byte, filed * prices.filed_byte)
 
 
-def hidden_copies(sizes: Mapping[int, int], costs: Mapping[int, int], forward: Iterable[Op]) -> set[int]:
+class Link(NamedTuple):
+    """What a pass can expect of the way to pinned memory."""
+
+    byte: int  # The price of a byte that the kernels wait for.
+    is_free: bool  # If state passes through it all the time, no other copy is hidden.
+
+
+def hidden_copies(
+    device: torch.device, link: Link, sizes: Mapping[int, int], costs: Mapping[int, int], forward: Iterable[Op]
+) -> set[int]:
     """Of values with these sizes and costs, the dearest for their size, as many as can be copied during the pass."""
-    duration = sum(
-        max(_FLOPS_PER_LAUNCH, op.flops, _FLOPS_PER_DEVICE_BYTE * sum(sizes.get(v, 0) for v in (*op.reads, *op.makes)))
-        for op in forward
-    )
-    room, hidden = duration // _FLOPS_PER_COPIED_BYTE, set()
+    rates = _cards.rates_of(device)
+    duration = sum(max(round(rates.flops / rates.launches), op.cost) for op in forward)
+    room, hidden = duration // link.byte * link.is_free, set()
     for value in sorted(sizes, key=lambda value: -costs[value] / max(sizes[value], 1)):
         if sizes[value] <= room:
             room -= sizes[value]
@@ -68,9 +83,9 @@ def hidden_copies(sizes: Mapping[int, int], costs: Mapping[int, int], forward: I
     return hidden
 
 
-def copy_cost(nbytes: int, *, hidden: bool) -> int:
+def copy_cost(link: Link, nbytes: int, *, hidden: bool) -> int:
     """One way."""
-    return nbytes * (HIDDEN_ROUND_TRIP_COST_PER_BYTE // 2 if hidden else _FLOPS_PER_COPIED_BYTE)
+    return nbytes * (HIDDEN_ROUND_TRIP_COST_PER_BYTE // 2 if hidden else link.byte)
 
 
 def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, out_val: Any) -> int:

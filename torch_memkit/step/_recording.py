@@ -2,6 +2,8 @@
 
 import bisect
 import functools
+import itertools
+import statistics
 from collections.abc import Sequence
 
 import torch
@@ -28,6 +30,7 @@ class Recording:
         )
         # Logits that are held whole go with their gradient, long before the pass ends.
         self.unexplained = max(native.unexplained() - sum(op.pieces_held for op in self.ops), 0)
+        self._prices = _costs.prices_on(device)
         self._node_numbers = [op.node for op in self.ops]
         self.left_to_pool = frozenset(self._unreleased()) - self.outputs() if has_pool else frozenset()
         for position, op in enumerate(self.ops):
@@ -50,6 +53,11 @@ class Recording:
             index for index in self._unreleased() if not is_cached_cast(self.ops[self.buffers[index].born])
         )
 
+    def tokens(self) -> int:
+        """The number of rows that most of its matrix products have, or else 1."""
+        products = (self.native.call(i) for i, op in enumerate(self.ops) if op.name in ("aten::mm", "aten::addmm"))
+        return statistics.mode([call.results[0].shape[0] for call in itertools.islice(products, 64)] or [1])
+
     def largest_emptied_group(self) -> int:
         """The most bytes of weights that were freed at once."""
         groups: list[set[int]] = [set()]
@@ -58,8 +66,11 @@ class Recording:
             groups[-1].update(self.values[value].buffer for value in op.reads)
         return max(sum(self.buffers[b].nbytes for b in group if self.buffers[b].emptied) for group in groups)
 
-    def graph(self, steps: Sequence[tuple[int, Sequence[int]]], offload: bool) -> Graph:
-        """`steps` has the sequence number and the slots of each autograd node, in the order in which they run."""
+    def graph(self, steps: Sequence[tuple[int, Sequence[int]]], link: _costs.Link | None) -> Graph:
+        """`steps` has the sequence number and the slots of each autograd node, in the order in which they run.
+
+        With a `link`, values may be offloaded.
+        """
         count = len(self.ops)
         buffers = [
             Buffer(b.nbytes, min(b.born, count - 1), count if b.released < 0 else min(b.released, count))
@@ -87,12 +98,14 @@ class Recording:
         offloaded: dict[int, int] = {}
         fetcher = {}
         buffers.append(Buffer(0, 0, 1))  # Pinned memory, which is outside the budget.
-        movable = sorted(value for value in final if offload and self.buffers[buffer_of[value]].released >= 0)
+        movable = sorted(value for value in final if link and self.buffers[buffer_of[value]].released >= 0)
         sizes = {value: buffers[buffer_of[value]].size for value in movable}
-        hidden = _costs.hidden_copies(sizes, {value: ops[producer[value]].cost for value in movable}, ops.values())
+        costs = {value: ops[producer[value]].cost for value in movable}
+        hidden = _costs.hidden_copies(self.device, link, sizes, costs, ops.values()) if link else set()
         for value in movable:
+            assert link is not None
             twin, store, fetch = len(buffer_of), count + 2 * len(offloaded), count + 2 * len(offloaded) + 1
-            cost = _costs.copy_cost(sizes[value], hidden=value in hidden)
+            cost = _costs.copy_cost(link, sizes[value], hidden=value in hidden)
             ops[store] = Op("offload", producer[value] + 0.25, (value,), (twin,), {}, 0, 0, cost, "offload")
             ops[fetch] = Op("fetch", producer[value] + 0.5, (twin,), (value,), {}, 0, 0, cost, "fetch")
             buffer_of.append(len(buffers) - 1)
@@ -126,7 +139,7 @@ class Recording:
         elements = max(op.elements_made, op.elements_read // max(len(op.reads), 1))
         flops = _costs.count_flops(op.name, elements, functools.partial(self.native.call, position))
         draws = op.random * elements * (8 if op.name == "memkit::draw_bits" else 1)
-        cost = _costs.cost(self.device, flops, sum(map(size, (*reads, *makes))), draws)
+        cost = _costs.cost(self._prices, flops, sum(map(size, (*reads, *makes))), draws)
         return Op(op.name.partition("::")[2], position, reads, makes, overwrites, workspace, flops, cost)
 
     def _nodes(self, steps: Sequence[tuple[int, Sequence[int]]], producer: dict[int, int]) -> list[Node]:

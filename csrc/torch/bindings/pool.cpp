@@ -108,6 +108,8 @@ void bind_account(py::module_& module) {
       .def("inherit_from", locked(&Account::inherit_from), WithoutGil())
       .def("close", locked(&Account::close), WithoutGil())
       .def("moved_bytes", [](Account& account) { return account.mover().moved_bytes(); })
+      .def("fetched_bytes",
+           [](Account& account) { return account.mover().moved_bytes() - account.mover().stored_bytes(); })
       .def("bytes_written_to_disk", [](Account& account) { return account.mover().bytes_written_to_disk(); })
       .def("has_run_short", &Account::has_run_short)
       .def("is_dry", [](Account& account) { return account.mover().is_dry(); })

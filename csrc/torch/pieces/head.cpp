@@ -118,9 +118,10 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
     };
   } else {
     logits->away = new_home(*logits);
+    Storing storing(logits->away, logits->device, /*lag=*/has_backward * blocks.largest() * logits->columns * itemsize);
     for (size_t index = 0; index < blocks.count(); ++index) {
       const auto block = product->with_rows(a.narrow(0, blocks.first(index), blocks.size(index))).run_as_block();
-      store(logits->away, blocks.first(index) * logits->columns * itemsize, block);
+      storing.add(blocks.first(index) * logits->columns * itemsize, block);
     }
     needs.workspace = gradients.workspace(*logits);
   }

@@ -19,20 +19,21 @@ at::Tensor read_columns(Matrix& matrix, const Blocks& blocks, size_t wanted) {
   if (!matrix.by_columns) {
     auto home = new_home(matrix);
     const auto tiles = matrix.tiles();
+    Storing storing(home, matrix.device, /*lag=*/tiles.largest() * matrix.columns * itemsize);
     for (size_t index = 0; index < tiles.count(); ++index) {
       const auto tile = matrix.read(span(tiles.first(index), tiles.size(index)));
       for (size_t block = 0; block < blocks.count(); ++block) {
         const int64_t offset = blocks.first(block) * matrix.rows + tiles.first(index) * blocks.size(block);
-        store(home, offset * itemsize, tile.narrow(1, blocks.first(block), blocks.size(block)).contiguous());
+        storing.add(offset * itemsize, tile.narrow(1, blocks.first(block), blocks.size(block)).contiguous());
       }
     }
     matrix.by_columns = home;
   }
   const auto block =
       at::empty({matrix.rows, blocks.size(wanted)}, at::TensorOptions(matrix.dtype).device(matrix.device));
-  load(*matrix.by_columns, blocks.first(wanted) * matrix.rows * itemsize, block);
-  return block;
+  return Loading(*matrix.by_columns, blocks.first(wanted) * matrix.rows * itemsize, block).finish();
 }
+
 Blocks column_blocks(const Matrix& matrix) { return Matrix::blocks_of(matrix.columns); }
 
 }  // namespace

@@ -15,12 +15,6 @@
 namespace memkit::pieces {
 namespace {
 
-c10::Storage bytes_of(const at::Tensor& dense) {
-  auto pointer = c10::InefficientStdFunctionContext::makeDataPtr(
-      const_cast<void*>(dense.const_data_ptr()), [dense](void*) {}, dense.device());
-  return {c10::Storage::use_byte_size_t{}, dense.nbytes(), std::move(pointer)};
-}
-
 // What is left of a matrix when computing it over its own logits has failed halfway.
 class PartlyWhole final : public Matrix {
  public:
@@ -172,30 +166,35 @@ tiers::Stored new_home(const Matrix& matrix) {
   return tiers::Engine::of(matrix.device).new_home(nbytes, 0, matrix.folder);
 }
 
-void store(tiers::Stored& home, size_t offset, const at::Tensor& dense) {
-  if (Pretending::active) return;
-  const auto stream = current_stream(dense.device());
-  auto& engine = tiers::Engine::of(dense.device());
-  engine.store_part(home, offset, bytes_of(dense), {tiers::Transfer::end_of(stream)}).order_before(stream);
-}
-
-void load(const tiers::Stored& home, size_t offset, const at::Tensor& dense) {
-  if (Pretending::active) return;
-  const auto stream = current_stream(dense.device());
-  auto& engine = tiers::Engine::of(dense.device());
-  engine.fetch(home, bytes_of(dense), {tiers::Transfer::end_of(stream)}, /*urgent=*/true, offset).order_before(stream);
-}
-
 at::Tensor Logits::read(const Rows& wanted) const {
   const int64_t count = wanted.size();
-  if (whole.defined() && count > 0 && wanted.back() - wanted[0] == count - 1) return whole.narrow(0, wanted[0], count);
+  const bool is_one_run = count > 0 && wanted.back() - wanted[0] == count - 1;
+  if (is_one_run) return whole.defined() ? whole.narrow(0, wanted[0], count) : load_run(wanted[0], count);
   const auto tile = at::empty({count, columns}, at::TensorOptions(dtype).device(device));
   for_each_run(wanted, [&](int64_t first, int64_t length) {
     const auto part = tile.narrow(0, first, length);
     whole.defined() ? void(part.copy_(whole.narrow(0, wanted[first], length)))
-                    : load(away, wanted[first] * columns * tile.itemsize(), part);
+                    : void(Loading(away, wanted[first] * columns * tile.itemsize(), part).finish());
   });
   return tile;
+}
+
+// While tiles are read in order, the next one arrives as this one is computed.
+at::Tensor Logits::load_run(int64_t first, int64_t count) const {
+  const size_t row_bytes = columns * c10::elementSize(dtype);
+  auto start = [&](int64_t row, int64_t length) {
+    const auto tile = at::empty({length, columns}, at::TensorOptions(dtype).device(device));
+    return std::make_unique<Loading>(away, row * row_bytes, tile);
+  };
+  std::lock_guard lock(locks::residency);
+  auto loading = std::exchange(ahead_, nullptr);
+  if (!loading || loading->offset != first * row_bytes || loading->dense.size(0) < count ||
+      loading->stream != current_stream(device))
+    loading = nullptr, loading = start(first, count);
+  const int64_t end = first + count;
+  if (std::exchange(latest_end_, end) == first && end < rows && !device.is_cpu() && count <= tiles().largest())
+    ahead_ = start(end, std::min(tiles().largest(), rows - end));
+  return loading->finish().narrow(0, 0, count);
 }
 
 at::Tensor Logits::give_up_whole() {
@@ -205,7 +204,7 @@ at::Tensor Logits::give_up_whole() {
 
 void Logits::store_whole() {
   auto home = new_home(*this);
-  store(home, 0, whole);
+  Storing(home, device, /*lag=*/0).add(0, whole);
   away = home;
 }
 

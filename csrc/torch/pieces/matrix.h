@@ -9,9 +9,9 @@
 #include <numeric>
 
 #include "torch/lazy/tensor.h"
+#include "torch/pieces/copies.h"
 #include "torch/pieces/product.h"
 #include "torch/pool/source.h"
-#include "torch/tiers/engine.h"
 
 namespace memkit::pieces {
 
@@ -60,6 +60,12 @@ class Logits final : public Matrix, public pool::Evictable {
   tiers::Stored away;
   std::shared_ptr<pool::Account> account;  // The budget that all work on it is charged to, if any.
   int tensors = 0;                         // The storages that depend on it.
+
+ private:
+  at::Tensor load_run(int64_t first, int64_t count) const;
+
+  mutable std::unique_ptr<Loading> ahead_;
+  mutable int64_t latest_end_ = -1;  // The row after those that were loaded last.
 };
 
 // A tensor that is some rows of a matrix, in order, and the same columns of each.
@@ -81,9 +87,6 @@ void set_matrix(const at::Tensor& tensor, MatrixPtr matrix);
 at::Tensor tensor_of(MatrixPtr matrix, c10::IntArrayRef sizes);
 
 tiers::Stored new_home(const Matrix& matrix);
-// Copies between the device and a home, in their turn on the current stream.
-void store(tiers::Stored& home, size_t offset, const at::Tensor& dense);
-void load(const tiers::Stored& home, size_t offset, const at::Tensor& dense);
 
 // Carries out an operator on such tensors, below autograd. False if it has no method or no proof. In rules.cpp.
 bool run_in_pieces(const c10::OperatorHandle& op, torch::jit::Stack& stack);

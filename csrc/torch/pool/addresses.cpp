@@ -64,6 +64,7 @@ void lease_address(const CellPtr& cell, lazy::Asker asker) {
   if (has_other_memory(*cell)) return account->let_go(cell);
   AddressScope* scope = innermost_address_scope;
   const bool is_saving = AddressScope::is_saving();
+  const bool is_autograds = torch::autograd::get_current_graph_task_id() >= 0 && !PyGILState_Check();
   if (!is_saving) writes::announce(c10::Storage(storage));
   if (is_saving && !account->device().is_cpu() && !cell->has_address_out()) {
     give_stand_in(cell);
@@ -73,13 +74,13 @@ void lease_address(const CellPtr& cell, lazy::Asker asker) {
     const bool is_better_lent = would_crowd_out_others(*cell) || (is_saving && cell->place == Cell::Place::kAbsent);
     expose(cell, {.may_be_written = !is_saving,
                   .may_be_lent = is_for_a_copy && is_better_lent,
-                  .is_crowding = !is_saving && account->overflow().has_ceiling() && would_crowd_out_others(*cell)});
+                  .is_crowding = !is_saving && account->overflow().has_ceiling() && would_crowd_out_others(*cell),
+                  .is_for_this_stream = is_autograds && !cell->is_state()});
   }
 
   auto lease = std::static_pointer_cast<AddressLease>(asker.lease);
   const bool is_new = !lease || lease->has_ended || lease->cell != cell;
   if (is_new) asker.lease = lease = std::make_shared<AddressLease>(cell);
-  const bool is_autograds = torch::autograd::get_current_graph_task_id() >= 0 && !PyGILState_Check();
   if (LeasingForGood::active) {
     lease->lasts_with_its_tensor = true;
   } else if (scope && asker.serial < scope->first_new_tensor_) {

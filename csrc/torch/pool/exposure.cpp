@@ -26,13 +26,14 @@ c10::DataPtr owning_pointer(const c10::Storage& memory, void* address, c10::Devi
   return c10::InefficientStdFunctionContext::makeDataPtr(address, [memory](void*) {}, device);
 }
 
-void expose_resident(const CellPtr& cell) {
+void expose_resident(const CellPtr& cell, bool is_for_this_stream = false) {
   auto& buffer = cell->buffer;
   const auto device = cell->account->device();
-  // The taker may use the memory on any stream.
-  buffer.arrival.wait();
+  // The host waits if the taker may use the memory on any stream.
+  const auto waiter = current_stream(is_for_this_stream ? device : c10::kCPU);
+  buffer.arrival.order_before(waiter);
   buffer.arrival = {};
-  std::exchange(buffer.departure, {}).order_before_unless_failed(current_stream(c10::kCPU));
+  std::exchange(buffer.departure, {}).order_before_unless_failed(waiter);
   const auto memory = std::exchange(buffer.resident, {});
   // Only the allocator's own pointer answers to `record_stream`.
   const bool is_ours_alone = memory.use_count() == 1;
@@ -181,7 +182,7 @@ void expose(const CellPtr& cell, Exposure wanted) {
     if (!(overflows && lend_without_room(cell, wanted.may_be_written, cell->size)) &&
         !(wanted.may_be_lent && lend(cell, &pages_of_home))) {
       const auto lease = Lease::on_device(cell);
-      expose_resident(cell);
+      expose_resident(cell, wanted.is_for_this_stream);
     }
   }
   if (wanted.must_be_on_device && cell->borrowed_pages) cell->borrowed_pages->make_private();

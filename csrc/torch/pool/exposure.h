@@ -9,8 +9,9 @@ namespace memkit::pool {
 struct Exposure {
   bool may_be_written;
   bool may_be_lent = false;
-  bool is_crowding = false;        // Others need its room. On the CPU it gets borrowed pages then, if there are any.
-  bool must_be_on_device = false;  // Even if it is lent already.
+  bool is_crowding = false;         // Others need its room. On the CPU it gets borrowed pages then, if there are any.
+  bool is_for_this_stream = false;  // The taker orders its work after the current stream's.
+  bool must_be_on_device = false;   // Even if it is lent already.
 };
 
 // Gives the cell's storage memory that the storage owns.

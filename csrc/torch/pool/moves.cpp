@@ -175,7 +175,8 @@ void Account::prefetch() {
     furthest = distance;
     return ahead.size() < options_.prefetch || bytes < window();
   });
-  if (!ahead.empty() && is_short_of(0) && mover_.has_written() && !AddressScope::is_saving()) write_behind(furthest);
+  if (!ahead.empty() && is_short_of(0) && mover_.stored_bytes() > 0 && !AddressScope::is_saving())
+    write_behind(furthest);
 }
 
 // What goes next starts on its way now, so that nothing has to wait for its copy when the room is needed.

@@ -53,7 +53,7 @@ void Mover::use(Buffer& buffer, c10::Stream stream) {
 }
 
 void Mover::count_write(const Buffer& buffer, const Stored& home) {
-  has_written_ = true;
+  stored_bytes_ += buffer.resident.nbytes();
   moved_bytes_ += buffer.resident.nbytes();
   if (home.value->extent) bytes_written_to_disk_ += buffer.resident.nbytes();
 }

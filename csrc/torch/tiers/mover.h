@@ -53,8 +53,7 @@ class Mover {
   void count_use_in_place(const Stored& home, size_t nbytes, bool writes);
   // In both directions.
   int64_t moved_bytes() const { return moved_bytes_; }
-  // Whether it has ever copied a buffer to a home.
-  bool has_written() const { return has_written_; }
+  int64_t stored_bytes() const { return stored_bytes_; }
   int64_t bytes_written_to_disk() const { return bytes_written_to_disk_; }
   // How far past an aligned address the buffer's memory must start, so that kernels give the bits that they gave.
   size_t misalignment(const Buffer& buffer) const {
@@ -74,9 +73,8 @@ class Mover {
   const c10::Device device_;
   std::string folder_;
   const bool is_dry_;
-  bool has_written_ = false;
   std::deque<Leaving> leaving_;
-  int64_t leaving_bytes_ = 0, most_leaving_ = 0, moved_bytes_ = 0, bytes_written_to_disk_ = 0;
+  int64_t leaving_bytes_ = 0, most_leaving_ = 0, moved_bytes_ = 0, stored_bytes_ = 0, bytes_written_to_disk_ = 0;
 };
 
 }  // namespace memkit::tiers
