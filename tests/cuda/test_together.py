@@ -14,7 +14,7 @@ def is_pinned():
 def is_stream_safe():
     """A dropped block that another stream has used stays active until that stream has caught up."""
     torch.cuda.synchronize()
-    tensor = torch.rand(12345, device="cuda")
+    tensor = memkit.materialize(torch.rand(12345, device="cuda"))
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(1_000_000)
         tensor.view(-1)

@@ -166,7 +166,7 @@ class Driver:
         return 0 if self._is_least else self.budget
 
     def _link_of(self, device: torch.device) -> Link:
-        return Link(prices_on(device).copied_byte, is_free=True)
+        return Link(prices_on(device).copied_byte)
 
     def _most(self) -> int | None:
         """The most bytes that one pass may use, or None if the budget is "min"."""

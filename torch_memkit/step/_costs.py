@@ -66,7 +66,7 @@ class Link(NamedTuple):
     """What a pass can expect of the way to pinned memory."""
 
     byte: int  # The price of a byte that the kernels wait for.
-    is_free: bool  # If state passes through it all the time, no other copy is hidden.
+    is_free: bool = True  # If state passes through it all the time, no other copy is hidden.
 
 
 def hidden_copies(

@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import itertools
 import statistics
 from collections.abc import Sequence
 
@@ -30,6 +29,7 @@ class Recording:
         )
         # Logits that are held whole go with their gradient, long before the pass ends.
         self.unexplained = max(native.unexplained() - sum(op.pieces_held for op in self.ops), 0)
+        self._rows_of_products: list[int] = []
         self._prices = _costs.prices_on(device)
         self._node_numbers = [op.node for op in self.ops]
         self.left_to_pool = frozenset(self._unreleased()) - self.outputs() if has_pool else frozenset()
@@ -54,9 +54,8 @@ class Recording:
         )
 
     def tokens(self) -> int:
-        """The number of rows that most of its matrix products have, or else 1."""
-        products = (self.native.call(i) for i, op in enumerate(self.ops) if op.name in ("aten::mm", "aten::addmm"))
-        return statistics.mode([call.results[0].shape[0] for call in itertools.islice(products, 64)] or [1])
+        """The number of rows that most of its matrix products have, or else 1. It is known once there is a graph."""
+        return statistics.mode(self._rows_of_products or [1])
 
     def largest_emptied_group(self) -> int:
         """The most bytes of weights that were freed at once."""
@@ -137,7 +136,10 @@ class Recording:
         ]
         workspace = op.workspace + sum(map(size, discarded)) + op.random * _GENERATOR_STATE
         elements = max(op.elements_made, op.elements_read // max(len(op.reads), 1))
-        flops = _costs.count_flops(op.name, elements, functools.partial(self.native.call, position))
+        describe = functools.cache(functools.partial(self.native.call, position))
+        flops = _costs.count_flops(op.name, elements, describe)
+        if op.name in ("aten::mm", "aten::addmm"):
+            self._rows_of_products.append(describe().results[0].shape[0])
         draws = op.random * elements * (8 if op.name == "memkit::draw_bits" else 1)
         cost = _costs.cost(self._prices, flops, sum(map(size, (*reads, *makes))), draws)
         return Op(op.name.partition("::")[2], position, reads, makes, overwrites, workspace, flops, cost)

@@ -82,6 +82,8 @@ bool Batch::needs_tiles() const {
 // If it fails, the steps that have not run stay in the batch, and nothing is lost.
 void Batch::run() {
   ops::BareKernels bare;
+  // An optimizer's first step meets them in another order than the later ones, which it has to predict all the same.
+  std::ranges::stable_sort(cells, {}, &pool::Cell::key);
   const auto current = current_stream(account->device());
   // In a forked child, OpenMP would wait for ever for the threads that stayed with the parent.
   if (process != forks::process())

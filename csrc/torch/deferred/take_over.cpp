@@ -31,7 +31,7 @@ bool take_over(pool::Account& account, const lazy::Call& call) {
     is_behind |= bool(cell->source);
     has_state |= cell->is_state();
   }
-  if (run_in_blocks(account, call)) return true;
+  if (run_in_blocks(account, call) || run_on_routed_experts(account, call)) return true;
   const auto& facts = ops::facts_of(call.op);
   if (call.autograd_is_watching() && !facts.reads_only_shapes) return false;
   if (!is_in_a_pass() && answer_norm(account, call)) return true;

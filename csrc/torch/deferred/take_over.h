@@ -15,6 +15,8 @@ bool defer(pool::Account& account, const lazy::Call& call);
 bool split_lists(const lazy::Call& call, c10::Device device);
 // Passes a matrix that does not fit through a lookup or a product. In blocks.cpp.
 bool run_in_blocks(pool::Account& account, const lazy::Call& call);
+// Fetches only the experts that a grouped product reads. In experts.cpp.
+bool run_on_routed_experts(pool::Account& account, const lazy::Call& call);
 // Gives a gradient's norm that `take_norm_ahead` has computed. Both are in norms.cpp.
 bool answer_norm(pool::Account& account, const lazy::Call& call);
 // For a gradient that has just been accumulated.

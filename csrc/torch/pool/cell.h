@@ -67,7 +67,8 @@ struct Cell : lazy::Contents {
   std::optional<KnownNorm> known_norm;
 
   int fetches = 0;
-  bool was_used = false;  // Since it was fetched.
+  bool is_read_in_parts = false;  // So it is not fetched ahead.
+  bool was_used = false;          // Since it was fetched.
   bool is_mapped = false, was_ever_written = false;
   bool is_metered = false;  // Whether the meter of the pass that made it counts it.
 

@@ -156,8 +156,8 @@ void Account::prefetch() {
   int64_t bytes = 0, furthest = 0;
   adviser_.predict([&](const CellPtr& cell, int64_t distance) {
     const bool is_absent = cell->place == Place::kAbsent;
-    const bool is_wanted =
-        is_absent ? bool(cell->buffer.home.value) : cell->place == Place::kResident && !cell->was_used;
+    const bool is_wanted = is_absent ? cell->buffer.home.value && !cell->is_read_in_parts
+                                     : cell->place == Place::kResident && !cell->was_used;
     if (!is_wanted || cell->account.get() != this || cell->leases > 0 || ahead.count(cell.get())) return true;
     // What is too large for the room is left to its operator.
     if (is_absent && int64_t(cell->size) > room()) return true;

@@ -60,7 +60,10 @@ pieces::Room Recorder::room() const {
       droppable += value.resident.nbytes();
   for (const Buffer& buffer : tape_.buffers)
     if (buffer.ours() && buffer.slots) (tape_.values[buffer.value].fixed() ? fixed : saved) += buffer.nbytes;
-  const int64_t planning = std::max(kWorkingSetsToPlan * working_set_, heads_.largest_gradient + working_set_);
+  // A pool makes room for planning, which happens once, and an accelerator's link is too slow to spend on each step.
+  const bool plans_freely = tape_.account && !tape_.device.is_cpu();
+  const int64_t planning =
+      plans_freely ? 0 : std::max(kWorkingSetsToPlan * working_set_, heads_.largest_gradient + working_set_);
   const int64_t backward =
       heads_.gradients + fixed + std::min(saved + working_set_, kWorkingSetsForBackward * working_set_);
   return {heads_.budget - tape_.meter.current() + droppable, heads_.budget - planning, heads_.budget - backward};
