@@ -25,6 +25,8 @@ NAMES = [
     "transfer",
     "gpu_training",
     "fit",
+    "link",
+    "disk",
     "scaling",
     "budgets",
     "checkpoint",
@@ -37,7 +39,7 @@ NAMES = [
 ]
 # These are options of another benchmark.
 MODULES = {"card": ["benchmarks.run", "--card"], "libraries": ["benchmarks.run", "--libraries"]}
-NEED_CUDA = {"pinned", "loader", "together"}
+NEED_CUDA = {"pinned", "loader", "together", "link"}
 # The emulator's race check would add to the CPU time that these measure.
 UNCHECKED = {**os.environ, "CUDA_EMULATOR_UNCHECKED": "1"}
 

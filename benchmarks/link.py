@@ -187,7 +187,13 @@ def offloaded_checkpointing(tokens: int) -> tuple[object, ...]:
     torch.cuda.reset_peak_memory_stats()
     seconds, details = training.measured("", None, 0)
     peak = torch.cuda.max_memory_allocated() * job.factor**2 / GiB
-    return f"transformers' offloaded checkpointing, {tokens:,} tokens, {peak:.0f} GiB", "", f"{seconds:.2f}", "", *details
+    return (
+        f"transformers' offloaded checkpointing, {tokens:,} tokens, {peak:.0f} GiB",
+        "",
+        f"{seconds:.2f}",
+        "",
+        *details,
+    )
 
 
 def moved_with_nothing_resident() -> float:
@@ -215,7 +221,9 @@ def main() -> None:
     title = "Simulated seconds on an RTX 4090" if controls.ACTIVE else "Seconds, beside the bound of an RTX 4090's link"
     header = "Step in 6 GiB", "Bound", "Step", "Ratio", "Kernels", "Uploads", "Downloads", "Disk", "More host waits"
     print_table(title, header, rows)
-    print(f"\nWith nothing resident, a clipped AdamW step moves {moved_with_nothing_resident():.2f}× the weights' bytes.")
+    print(
+        f"\nWith nothing resident, a clipped AdamW step moves {moved_with_nothing_resident():.2f}× the weights' bytes."
+    )
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def all_parts() -> list[Part]:
         Part("Benchmark: run", [*cuda, "-m", "benchmarks.run", "--fill"], 240, is_timed=True),
         *(
             Part(f"Benchmark: {name}", [*cuda, "-m", f"benchmarks.{name}"], limit, is_timed=True)
-            for name, limit in (("gpu_training", 120), ("transfer", 45), ("pinned", 90), ("loader", 120))
+            for name, limit in (("gpu_training", 120), ("link", 420), ("transfer", 45), ("pinned", 90), ("loader", 120))
         ),
     ]
 

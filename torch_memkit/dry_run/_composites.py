@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_memkit._compat import kernels
 from torch_memkit._cards import Card
+from torch_memkit._compat import kernels
 from torch_memkit.dry_run._notes import Notes
 
 _ALIGNMENT = 8  # Of heads and of a mask's rows, in elements.

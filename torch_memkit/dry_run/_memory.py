@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from torch_memkit._cards import Card
 from torch_memkit._native import _C
 from torch_memkit.dry_run._calls import Call, Layout, mapped
-from torch_memkit._cards import Card
 from torch_memkit.dry_run._notes import Notes
 
 

@@ -12,6 +12,7 @@ _FOREIGN = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__f
 class Notes:
     def __init__(self) -> None:
         self._details: dict[str, dict[str, None]] = {}
+        self.forecast: str | None = None  # Of the latest step's copies, under a budget.
 
     def add(self, text: str, detail: str | None = None) -> None:
         """The detail is by default the line that is running, outside torch."""
@@ -19,7 +20,8 @@ class Notes:
             self._details.setdefault(text, {})[detail] = None
 
     def lines(self) -> list[str]:
-        return [f"{text}: {_listed(list(details))}" for text, details in self._details.copy().items()]
+        assumed = [f"{text}: {_listed(list(details))}" for text, details in self._details.copy().items()]
+        return [self.forecast.removesuffix("."), *assumed] if self.forecast else assumed
 
 
 def _listed(details: list[str]) -> str:

@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from torch_memkit import _device, _supported
+from torch_memkit import _cards, _device, _supported
+from torch_memkit._cards import Card
 from torch_memkit._compat import cuda_api, kernels
 from torch_memkit._compat.patches import replaced
 from torch_memkit._native import _C
-from torch_memkit import _cards
 from torch_memkit.dry_run import _composites, _files, _saving
-from torch_memkit._cards import Card
 from torch_memkit.dry_run._kernels import READ_NOTE, Kernels
 from torch_memkit.dry_run._notes import Notes
 from torch_memkit.dry_run._rollback import Rollback

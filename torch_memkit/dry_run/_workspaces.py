@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torch_memkit import _operators
+from torch_memkit._cards import Card
 from torch_memkit._compat import cublas, hooks, kernels
 from torch_memkit._native import _C
 from torch_memkit.dry_run import _cpu_rules, _cuda_rules, _values
 from torch_memkit.dry_run._calls import Call, Layout
-from torch_memkit._cards import Card
 from torch_memkit.dry_run._memory import Memory, block
 from torch_memkit.dry_run._notes import Notes
 

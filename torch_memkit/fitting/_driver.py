@@ -35,7 +35,6 @@ class FitDriver(PoolDriver):
         total, options = limits_on(offloading.device)
         super().__init__(total, options.folder, state)
         self._limits_on, self.offloading, self._has_run = limits_on, offloading, False
-        state.after_step = weakly(self._check_budget)
         offloading.after_move = weakly(self.take_limits)
 
     @property
@@ -86,6 +85,10 @@ class FitDriver(PoolDriver):
         if not self.state.has_optimizer:
             self.state.note_step()
         return output
+
+    def _after_step(self) -> None:
+        super()._after_step()
+        self._check_budget()
 
     def _count(self, is_training: bool) -> None:
         super()._count(is_training)

@@ -14,7 +14,6 @@ from torch_memkit.checkpoint._entries import Entries, entries_in
 from torch_memkit.checkpoint._plan import CheckpointPlan
 from torch_memkit.fitting._defaults import PREFETCH, default_budget, spill_folder
 from torch_memkit.fitting._driver import FitDriver
-from torch_memkit.fitting._forecast import forecast
 from torch_memkit.fitting._state import State, resident_bytes
 from torch_memkit.weights._offloading import Offloading, Options, bytes_of, target_of
 
@@ -125,9 +124,7 @@ class FitPlan:
         summary = "made at the first step" if peak is None else f"peak {format_size(peak)}"
         summary += "" if moved is None else f", {format_size(moved)} moved in a step"
         lines = [f"Plan for {budget} on {driver.offloading.device}: {summary}."]
-        if moved and driver.latest:
-            device = driver.offloading.device
-            lines.append(forecast(driver.latest, device, moved, state.fetched_bytes, driver.sizes.movable))
+        lines += filter(None, [driver.forecast()])
         for kind, tensors in state.by_kind().items():
             total, resident = bytes_of(tensors.values()), resident_bytes(list(tensors.values()))
             lines.append(f"{kind}: {format_size(resident)} resident, {format_size(total - resident)} moved out.")

@@ -15,7 +15,9 @@ from torch_memkit._compat.integrations import ddp
 from torch_memkit._native import _C
 from torch_memkit.checkpoint._driver import Driver
 from torch_memkit.checkpoint._workload import Conditions, Missing, Workload
-from torch_memkit.fitting._state import Sizes, State
+from torch_memkit.dry_run import _run as dry_run
+from torch_memkit.fitting._forecast import forecast
+from torch_memkit.fitting._state import Sizes, State, weakly
 from torch_memkit.step._costs import Link, move_cost
 
 # A byte of state that stays saves about so many copies in a step.
@@ -34,6 +36,7 @@ class PoolDriver(Driver):
         self.sizes = Sizes(0, 0, 0, 0, 0, {})
         self.peak_without_grad: int | None = None
         self._target = 0
+        state.after_step = weakly(self._after_step)
         self._choices: weakref.WeakKeyDictionary[Workload, tuple[object, int]] = weakref.WeakKeyDictionary()
 
     @property
@@ -55,6 +58,17 @@ class PoolDriver(Driver):
         output, peak = _C.run_unrecorded(self.account, heads, call)
         self.peak_without_grad = max(peak, self.peak_without_grad or 0)
         return output
+
+    def forecast(self) -> str | None:
+        """How long the latest step's copies take, if it had any."""
+        state = self.state
+        if not state.moved_bytes or self.latest is None:
+            return None
+        return forecast(self.latest, state.holder.device, state.moved_bytes, state.fetched_bytes, self.sizes.movable)
+
+    def _after_step(self) -> None:
+        if run := dry_run.current():
+            run.notes.forecast = self.forecast()
 
     def _count(self, is_training: bool) -> None:
         self.state.update()

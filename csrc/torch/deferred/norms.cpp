@@ -1,6 +1,8 @@
 // Clipping reads every gradient once more, after the last has been made. So each gradient's norm is taken while it is
 // still resident, by the call that asked for one in the last step. If the same call comes again before anything has
 // written the gradient, that is its answer.
+#include <c10/util/ScopeExit.h>
+
 #include "torch/current_stream.h"
 #include "torch/deferred/take_over.h"
 #include "torch/meter/meter.h"
@@ -37,13 +39,19 @@ bool answer_norm(pool::Account& account, const lazy::Call& call) {
   if (!is_norm(call.op) || call.operands.size() != 1 || call.is_under_dispatch_mode()) return false;
   const auto& [position, tensor, is_written] = call.operands[0];
   const auto cell = pool::cell_of(tensor);
-  if (!cell || !cell->is_gradient || !call.is_on_ordinary_tensors()) return false;
+  if (!cell || !cell->is_gradient || !call.is_on_ordinary_tensors() || !account.is_short_of(0)) return false;
   ops::CapturedCall asked(call.op, call.arguments(), account.device().type());
   if (asked.settings.autocast) return false;
   asked.settings.grad = false;
   ops::put(asked.arguments, position, at::Tensor());
   if (!account.norm_call || !asks_alike(*account.norm_call, asked))
     account.norm_call = std::make_shared<ops::CapturedCall>(std::move(asked));
+  if (cell->is_older_than_norm_call) {
+    account.adviser().hears_state = false;
+    auto listen_again = c10::make_scope_exit([&] { account.adviser().hears_state = true; });
+    call.with_offloaded_operands([&] { call.run(); });
+    return true;
+  }
   const auto known = std::exchange(cell->known_norm, {});
   if (!known || known->call != account.norm_call || known->of != Geometry::of(tensor) ||
       known->stream != current_stream(account.device()) || c10::InferenceMode::is_enabled())
@@ -58,6 +66,7 @@ void take_norm_ahead(const at::Tensor& gradient) {
   const auto account = cell->account;
   cell->is_gradient = true;
   const auto call = account->norm_call;
+  cell->is_older_than_norm_call = !call;
   if (!call || cell->place != pool::Cell::Place::kResident || cell->source || !account->is_short_of(0) ||
       gradient.requires_grad() || !ops::is_ordinary(gradient.key_set()) || account->is_capturing() ||
       !(gradient.is_floating_point() && gradient.is_non_overlapping_and_dense()))

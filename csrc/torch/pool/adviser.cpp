@@ -36,7 +36,7 @@ void Adviser::remove(Cell& cell) {
 
 void Adviser::note_use(const CellPtr& cell) {
   if (cell->is_state()) {
-    order_.note(cell->key);
+    if (hears_state) order_.note(cell->key);
   } else if (cell->queue) {
     add(cell);
   }

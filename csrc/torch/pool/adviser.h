@@ -34,6 +34,8 @@ class Adviser {
   void predict(c10::function_ref<bool(const CellPtr&, int64_t)> visit) const;
   std::vector<CellPtr> resident_cells() const;
 
+  bool hears_state = true;  // False during work that the next step will not repeat.
+
  private:
   UseOrder order_;
   std::unordered_map<int64_t, std::weak_ptr<Cell>> by_key_;

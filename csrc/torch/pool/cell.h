@@ -63,7 +63,7 @@ struct Cell : lazy::Contents {
   // While a GPU's tensor is being saved, the addresses that stand for its own. They can only be compared.
   std::shared_ptr<void> stand_in;
 
-  bool is_gradient = false;
+  bool is_gradient = false, is_older_than_norm_call = false;
   std::optional<KnownNorm> known_norm;
 
   int fetches = 0;

@@ -153,4 +153,11 @@ ssize_t pwrite(int descriptor, const void* memory, size_t size, off_t offset) {
   return time_file(true, descriptor, memory, offset, next(descriptor, memory, size, offset));
 }
 
+ssize_t pread64(int descriptor, void* memory, size_t size, off_t offset) {
+  return pread(descriptor, memory, size, offset);
+}
+ssize_t pwrite64(int descriptor, const void* memory, size_t size, off_t offset) {
+  return pwrite(descriptor, memory, size, offset);
+}
+
 }  // extern "C"

@@ -1,0 +1,73 @@
+"""How copies are ordered against each other. The clock is simulated, so no test here depends on the machine's speed."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_memkit as memkit
+from tests.cuda.support import emulator_only
+from tests.cuda_emulator.clock import RTX_4090, simulated
+from tests.fitting.support import assert_same_training, train
+from tests.fitting.test_moves import LAYERS, WEIGHT, layers, step
+from tests.support import assert_same, run_python
+
+pytestmark = emulator_only
+
+
+@pytest.fixture(autouse=True)
+def small_workspace(monkeypatch):
+    monkeypatch.setattr("tests.cuda_emulator.kernels.WORKSPACE_BYTES", 512)
+
+
+@pytest.mark.parametrize("limit", [None, 2 * LAYERS * WEIGHT], ids=["pinned", "with a disk"])
+def test_both_directions_and_the_disk_run_at_once_and_the_host_does_not_wait_for_the_device(limit):
+    plain, model = layers().cuda(), layers()
+    expected = train(plain, step=step, steps=4)
+    memkit.pinned.empty_cache(), memkit.pinned.set_limit(limit)
+    try:
+        plan = memkit.fit(model, LAYERS * WEIGHT, device="cuda")
+        optimizer, results = train(model, step=step, steps=3)
+        inputs = torch.ones(2, 256, device="cuda")
+        torch.cuda.synchronize()
+        with simulated(RTX_4090.for_model_narrower_by(8)) as timeline:
+            results.append(step(model, optimizer, 3, inputs))
+    finally:
+        memkit.pinned.set_limit(None)
+    busy = [timeline.busy(lane) for lane in ("uploads", "downloads", "disk")]
+    assert (busy[2] > 0) == bool(limit) and timeline.seconds < 1.3 * max(busy)
+    assert timeline.host_waits("device") == 0 and (limit or timeline.host_waits("disk") == 0)
+    assert re.search(r"Copies take about [\d.e-]+ s a step.*hidden from about [\d,]+ tokens", repr(plan))
+    assert_same_training(model, (optimizer, results), plain, expected)
+
+
+def test_frozen_weights_are_read_from_their_file_only_at_first(tmp_path):
+    def bytes_read():
+        return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+    torch.save(layers().state_dict(), tmp_path / "weights.pt")
+    (model := layers()).load_state_dict(memkit.load(tmp_path / "weights.pt"), assign=True)
+    memkit.offload_weights(model.requires_grad_(False), 4 * WEIGHT, device="cuda")
+    reads = []
+    for _ in range(4):
+        before, result = bytes_read(), model(torch.ones(2, 256, device="cuda"))
+        torch.cuda.synchronize()
+        reads.append(bytes_read() - before)
+    assert reads[0] > (LAYERS - 4) * WEIGHT and reads[-1] < 4 * WEIGHT
+    assert_same(result, layers().cuda()(torch.ones(2, 256, device="cuda")).detach())
+
+
+def test_the_pinned_share_holds_where_the_driver_refuses_to_register(monkeypatch):
+    monkeypatch.setenv("CUDA_EMULATOR_NO_REGISTER", "1")
+    run_python("""
+        import torch, torch_memkit as memkit
+        from tests.cuda.support import workspace
+        from tests.fitting.test_moves import layers, step, train
+        from tests.support import MiB
+
+        memkit.pinned.set_limit("16MiB")
+        memkit.fit(model := layers(), workspace() + 4 * MiB, device="cuda")
+        train(model, step=step, steps=2)
+        assert torch.cuda.host_memory_stats()["allocated_bytes.current"] < 16 * MiB
+    """)
