@@ -76,8 +76,9 @@ def main() -> None:
     ]
     print_table(f"The third step of a Llama of {weights / 4e9:.2f}B", ("Way", "Growth MiB", "Seconds", "Bound"), rows)
     print(
-        f"\nThe bound is {bound:.1f} s. The kernels of its two halves take {kernels[0]:.1f} and {kernels[1]:.1f} s, and "
-        f"the disk {disk[0]:.1f} and {disk[1]:.1f} s, since it reads {reading / 1e9:.2f} GB/s and writes {writing / 1e9:.2f}."
+        f"\nThe bound is {bound:.1f} s. The kernels of its two halves take {kernels[0]:.1f} and {kernels[1]:.1f} s, "
+        f"and the disk {disk[0]:.1f} and {disk[1]:.1f} s, since it reads {reading / 1e9:.2f} GB/s and writes "
+        f"{writing / 1e9:.2f}."
     )
 
 

@@ -1,7 +1,7 @@
 """Steps whose state does not fit, beside the least that their copies and kernels allow: python -m benchmarks.link
 
-On a GPU the jobs have their full size, and are timed. On the emulator their widths and tokens are divided, and the times
-are those of its simulated clock. With --timelines FOLDER it then writes each step's timeline, which Perfetto opens.
+On a GPU the jobs have their full size, and are timed. On the emulator their widths and tokens are divided, and the
+times are those of its simulated clock. With --timelines FOLDER it writes each step's timeline for Perfetto.
 """
 
 import argparse
@@ -119,7 +119,7 @@ class Training:
 
 
 def resident_halves(job: Job, model: Any) -> tuple[tuple[float, float], int]:
-    """The seconds of the backward pass and of the rest of a step, under transformers' checkpointing, and its host waits."""
+    """Under transformers' checkpointing: the seconds of the backward pass and of the rest, and the host's waits."""
     model.activation_checkpointing_enable({"use_reentrant": False})
     training = Training(job, model.cuda())
     training.steps(1)

@@ -14,7 +14,7 @@ _GiB = 1 << 30
 
 
 class Rates(NamedTuple):
-    """For one second. The FLOPs are those of dense products in half precision, and the link is PCIe in one direction."""
+    """For one second. The FLOPs are those of dense products in half precision, and the link is PCIe, one way."""
 
     source: str
     flops: float

@@ -21,8 +21,8 @@ CARD = Card(4e6, 2e6, memory=1e12, link=N, disk_read=N / 2, disk_write=N / 4, la
 def work():
     class Work:
         up, down = torch.cuda.Stream(), torch.cuda.Stream()
-        hosts = [torch.zeros(N, dtype=torch.uint8).pin_memory() for _ in range(3)]
-        devices = [torch.zeros(N, dtype=torch.uint8, device="cuda") for _ in range(3)]
+        hosts = tuple(torch.zeros(N, dtype=torch.uint8).pin_memory() for _ in range(3))
+        devices = tuple(torch.zeros(N, dtype=torch.uint8, device="cuda") for _ in range(3))
         matrix = torch.ones(100, 100, device="cuda")
 
         def upload(self, index, stream=up):

@@ -131,8 +131,8 @@ def test_each_tensor_moves_once_for_the_optimizer():
     weights = sum(weight.nbytes for weight in build().parameters())
     plan = compare(ADAMW, clipped_step, build, budget=weights // 4, holds=False, steps=5)
     # A weight comes in for the update and the forward pass together, goes out, and comes in for the backward pass. Its
-    # gradient goes out, and comes in for the norm and for the update. Both moments come in and go out.
-    moves = 3 + 3 + 4
+    # gradient goes out, and comes in for the update. Both moments come in and go out.
+    moves = 3 + 2 + 4
     assert (moves - 1) * weights < plan.moved_bytes <= moves * weights and plan.predicted_peak <= weights // 4
 
 

@@ -122,6 +122,20 @@ int64_t Account::used() const {
   return total;
 }
 
+int64_t Account::leaving_bytes() const {
+  int64_t total = mover_.leaving_bytes();
+  for (const Account* inner : inner_accounts()) total += inner->mover_.leaving_bytes();
+  return total;
+}
+
+void Account::allow_leaving(int64_t nbytes) {
+  for (Account* inner : inner_accounts()) {
+    if (inner->mover_.leaving_bytes() > nbytes) inner->mover_.allow_leaving(nbytes);
+    nbytes -= inner->mover_.leaving_bytes();
+  }
+  mover_.allow_leaving(nbytes);
+}
+
 size_t Account::counted_bytes_of(const std::shared_ptr<Evictable>& memory) const {
   const void* block = memory ? memory->idle_block() : nullptr;
   std::lock_guard lock(locks::watchers);
@@ -156,7 +170,7 @@ void Account::set_limit(int64_t limit, bool may_rise) {
 // Returns false if there is no room even with all evicted that can be.
 bool Account::evict_for(size_t nbytes) {
   // Memory that is leaving can be had without evicting anything, by waiting for its copy.
-  auto spare = [&] { return target() - (used() - mover_.leaving_bytes()) - int64_t(nbytes); };
+  auto spare = [&] { return target() - (used() - leaving_bytes()) - int64_t(nbytes); };
   if (spare() < 0) {
     if (is_capturing()) return false;
     has_run_short_ = true;
@@ -176,7 +190,7 @@ bool Account::evict_for(size_t nbytes) {
       break;
     }
   }
-  mover_.allow_leaving(std::max<int64_t>(spare(), 0));
+  allow_leaving(std::max<int64_t>(spare(), 0));
   const int64_t allowance = options_.owns_results ? limit_ / kArenaAllowance : 0;
   if (arena_) arena_->expect(std::max<int64_t>(target() - used(), 0) + allowance);
   peaks_.used = std::max<int64_t>(peaks_.used, used() + nbytes);

@@ -155,6 +155,9 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void stop_counting_blocks();
   int64_t own_bytes() const { return cell_bytes_ + block_bytes_ + claimed_bytes_ + mover_.leaving_bytes(); }
   std::vector<Account*> inner_accounts() const;
+  // These include the inner accounts.
+  int64_t leaving_bytes() const;
+  void allow_leaving(int64_t nbytes);
   size_t counted_bytes_of(const std::shared_ptr<Evictable>& memory) const;
   bool evict_one();
   bool evict_for(size_t nbytes);

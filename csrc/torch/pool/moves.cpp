@@ -167,7 +167,7 @@ void Account::prefetch() {
     if (cell->source && cell->source->needs_tiles()) return false;
     if (is_absent) {
       if (options_.owns_results && bytes > room() / 2 && !ahead.empty()) return false;
-      const int64_t lacking = used() - mover_.leaving_bytes() + int64_t(cell->size) - target();
+      const int64_t lacking = used() - leaving_bytes() + int64_t(cell->size) - target();
       if (!adviser_.can_free(lacking, distance) || !evict_for(cell->size)) return false;
       place(cell, /*urgent=*/false, /*overwrites=*/false);
     }
@@ -181,7 +181,7 @@ void Account::prefetch() {
 
 // What goes next starts on its way now, so that nothing has to wait for its copy when the room is needed.
 void Account::write_behind(int64_t least_distance) {
-  auto spare = [&] { return target() - (used() - mover_.leaving_bytes()); };
+  auto spare = [&] { return target() - (used() - leaving_bytes()); };
   if (!options_.owns_results) {
     const auto [next, distance] = adviser_.best_to_evict();
     if (next && next->buffer.is_dirty && !next->source && distance > 0 && distance < UseOrder::kNever &&
