@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 # A CUDA 13 build, with the headers that the emulator compiles against.
 TORCH ?= torch==2.16.0 torchvision==0.29.2 'nvidia-cuda-crt==13.2.*'
-EXTRAS ?= demo,test,lint
+EXTRAS ?= demo,test,lint,wheel
+# The latest patch of each supported release.
+TORCHES ?= 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 OUT ?= build
 PYTEST = -m pytest -q -n 2 --dist worksteal
 # Two test workers share the cores, so a thread that spins while it waits holds up the other worker.
@@ -14,7 +16,7 @@ RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m uv pip install -q --python $(RUN)
 CPP = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-cpu test-cuda gpu sanitize warnings lint format bench compile_commands.json
+.PHONY: demo test test-cpu test-cuda gpu sanitize warnings lint format bench wheel compile_commands.json
 
 demo: $(VENV)/ready
 	$(RUN) examples/demo.py
@@ -60,6 +62,9 @@ format: $(VENV)/ready
 	$(RUN) -m ruff check --fix-only .
 	$(RUN) -m ruff format .
 	$(VENV)/bin/clang-format -i $(CPP)
+
+wheel: $(VENV)/ready
+	$(RUN) -m tools.wheel dist $(TORCHES)
 
 bench: $(VENV)/ready
 	$(INSTALL) -e '.[bench]'

@@ -16,6 +16,7 @@ NAMES = [
     "run",
     "card",
     "libraries",
+    "start",
     "lazy",
     "weights",
     "loading",

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import print_table
+from benchmarks.measure import IMAGES, print_table
 
 JOBS = Path(__file__).parent / "jobs"
 # In MiB. Each leaves room for the job's largest operator, with its logits in pieces.
@@ -76,18 +76,41 @@ def holds(figures: Any, plain: Any, budget: int) -> bool:
     return bool(figures["digest"] == plain["digest"] and figures["growth_mib"] <= 1.1 * budget + 128)
 
 
+def draw(levels: dict[str, tuple[Any, Any]]) -> None:
+    """For each job, the growth of its resident size over time, plain and within its budget."""
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(3, 3, figsize=(10, 5.6), layout="constrained")
+    for axis, (name, (plain, ours)) in zip(axes.flat, levels.items(), strict=True):
+        for samples, label, colour in ((plain, "python", "#999999"), (ours, "torch-memkit run", "#1f6fb2")):
+            axis.fill_between(*zip(*samples, strict=True), color=colour, alpha=0.8, linewidth=0, label=label)
+        axis.set_title(f"{name}, budget {BUDGETS[name]} MiB", fontsize=10)
+        axis.set(xlim=0, ylim=0)
+        axis.spines[["top", "right"]].set_visible(False)
+    (
+        figure.supxlabel("Seconds on two CPU cores", fontsize=10),
+        figure.supylabel("Growth of the process, MiB", fontsize=10),
+    )
+    figure.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(IMAGES / "run.png", dpi=90)
+
+
 def on_the_cpu(names: list[str]) -> None:
-    rows, ratios = [], []
+    rows, ratios, levels = [], [], {}
     for name in names:
         job, budget = JOBS / f"{name}.py", BUDGETS[name]
-        plain = figures_of(job)
-        tight, ample = (figures_of("-m", "torch_memkit", "run", f"--budget={n}MiB", job) for n in (budget, AMPLE))
+        run = "-m", "torch_memkit", "run"
+        ways = (), (*run, f"--budget={budget}MiB"), (*run, f"--budget={AMPLE}MiB")
+        plain, tight, ample = (figures_of(*way, job, JOB_LEVELS="1") for way in ways)
+        levels[name] = plain["levels"], tight["levels"]
         pager = figures_of(JOBS / "_pager.py", budget, job, MALLOC_MMAP_THRESHOLD_="65536")
         ratios.append([each["seconds"] / plain["seconds"] for each in (tight, ample, pager)])
         verdict = "yes" if holds(tight, plain, budget) and ample["digest"] == plain["digest"] else "NO"
         sizes = plain["growth_mib"], budget, tight["growth_mib"]
         rows.append((f"`{name}`", *sizes, verdict, plain["seconds"], *(f"{ratio:.2f}×" for ratio in ratios[-1])))
         print(rows[-1], file=sys.stderr)
+    if levels.keys() == BUDGETS.keys():
+        draw(levels)
     means = [f"{statistics.geometric_mean(column):.2f}×" for column in zip(*ratios, strict=True)]
     header = ["Job", "Plain MiB", "Budget", "Growth MiB", "Holds", "Plain seconds", "Time", "In 16 GiB"]
     print_table("On the CPU", [*header, "The pager"], [*rows, ("Geometric mean", *[""] * 5, *means)])

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdio>
 #include <string>
+
+#include "core/sizes.h"
 
 namespace memkit {
 namespace {
@@ -14,16 +15,6 @@ constexpr size_t kPage = 4096;
 constexpr size_t kSmallSlab = 2 << 20;
 constexpr size_t kSlab = 64 << 20;
 constexpr size_t kRememberedSizes = 256;
-
-std::string describe(size_t bytes) {
-  const char* units[] = {"bytes", "KiB", "MiB", "GiB", "TiB"};
-  double amount = bytes;
-  size_t unit = 0;
-  for (; amount >= 1024 && unit + 1 < std::size(units); ++unit) amount /= 1024;
-  char text[64];
-  std::snprintf(text, sizeof text, "%.4g %s", amount, units[unit]);
-  return text;
-}
 
 template <class Work>
 int64_t microseconds_unlocked(std::unique_lock<std::mutex>& lock, Work work) {
@@ -51,9 +42,9 @@ void Timing::add(int64_t duration) {
 
 LimitReached::LimitReached(size_t request, size_t limit, const PoolStats& stats)
     : std::runtime_error(
-          "cannot pin " + describe(request) + ": " + describe(stats.block_bytes.current) + " of the " +
-          describe(limit) + " limit is in use, " + describe(stats.waiting_bytes) + " of it by unfinished copies, and " +
-          describe(stats.slab_bytes.current - stats.block_bytes.current) +
+          "cannot pin " + readable_size(request) + ": " + readable_size(stats.block_bytes.current) + " of the " +
+          readable_size(limit) + " limit is in use, " + readable_size(stats.waiting_bytes) +
+          " of it by unfinished copies, and " + readable_size(stats.slab_bytes.current - stats.block_bytes.current) +
           " more lie in gaps that are too small. Drop pinned tensors or raise memkit.pinned.set_limit().") {}
 
 BlockPool::~BlockPool() {

@@ -52,7 +52,7 @@ def test_a_budget_that_has_no_room_for_the_logits_works_only_if_they_are_dropped
 
     with pytest.raises(ValueError, match="smallest budget") as refusal:
         memkit.auto_checkpoint(fresh(build), 1, kwargs={"input_ids": TOKENS, "labels": TOKENS})
-    _, held, dropped = map(int, re.findall(r"(\d+) bytes", str(refusal.value)))
+    held, dropped = map(int, re.findall(r"(\d+) bytes", str(refusal.value)))
     assert held - dropped >= TOKENS.numel() * 4000 * 4
     compare(build, holding_outputs, budget=held)
     compare(build, dropping_outputs, budget=dropped)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import start
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -73,3 +74,18 @@ def test_a_git_url_installs_the_command(repository, tmp_path):
     command = install(f"git+{repository.as_uri()}", tmp_path / "environment") / "torch-memkit"
     report = subprocess.check_output([command, "doctor"], cwd=tmp_path, env=outside(), text=True)
     assert "ok  lazy tensors" in report
+
+
+@pytest.mark.slow
+def test_a_wheel_with_a_build_starts_with_no_compiler_and_only_on_its_own_torch(tmp_path):
+    pytest.importorskip("auditwheel")
+    start.install_wheel(tmp_path)
+    assert "manylinux" in next((tmp_path / "dist").glob("*.whl")).name
+    assert "of 16.0 MiB" in start.run_without_compiler(
+        tmp_path, *["-m", "torch_memkit", "run", "--budget=16MiB", "script.py"]
+    )
+    asking = "import torch; {}; from torch_memkit._native import build; print(build.build())"
+    assert str(tmp_path / "site") in start.run_without_compiler(tmp_path, "-c", asking.format("pass"))
+    for change in ("torch.version.git_version = '0' * 40", "torch.__version__ += '.custom'"):
+        with pytest.raises(RuntimeError, match="no C.. compiler"):
+            start.run_without_compiler(tmp_path, "-c", asking.format(change))

@@ -1,6 +1,7 @@
 """Compile csrc/ for the installed torch, once, into a cache that any number of processes share.
 
-An extension built for one torch loads into the next and then crashes, so the wheel carries sources.
+An extension built for one torch loads into the next and then crashes, so a wheel carries the sources, and a build
+for each torch that it was made for.
 `torch.utils.cpp_extension.load` is not used: it can hang on a stale lock, needs ninja even when warm, and
 leaves the torch version out of its key.
 """
@@ -20,6 +21,7 @@ import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -43,7 +45,6 @@ _FLAGS = (
     "-fvisibility=hidden",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 )
-_TORCH = Path(torch.__file__).parent
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
 _BYTES_OF_A_COMPILER = 1 << 30
 
@@ -52,15 +53,42 @@ class BuildError(RuntimeError):
     """The C++ extension is not in the cache and cannot be compiled."""
 
 
-def library_path(sources: Path = SOURCES) -> Path:
+class Torch(NamedTuple):
+    folder: Path
+    version: str
+    commit: str
+
+    @staticmethod
+    def installed() -> "Torch":
+        return Torch(Path(torch.__file__).parent, str(torch.__version__), torch.version.git_version)
+
+    @property
+    def release(self) -> str:
+        """The version without the name of the build, such as "+cpu"."""
+        return self.version.partition("+")[0]
+
+
+def library_path(sources: Path = SOURCES, torch: Torch | None = None) -> Path:
     """Where the cache keeps the extension for these sources, this Python and this torch."""
-    files = [path for path in sources.rglob("*") if path.suffix in (".cpp", ".h")]
-    return _cache_folder() / f"torch-{torch.__version__}-{_digest(sources, files)}.so"
+    torch = torch or Torch.installed()
+    return _cache_folder() / _library_name(sources, torch)
 
 
-def compile_flags(sources: Path = SOURCES) -> list[str]:
+def carried_path(sources: Path = SOURCES, torch: Torch | None = None) -> Path | None:
+    """Where a wheel would have the extension. None for a torch that PyTorch itself has not built for the CPU or CUDA.
+
+    Those builds of one release have the same headers in all that the extension uses, so one extension serves them all.
+    """
+    torch = torch or Torch.installed()
+    if not re.fullmatch(r"[\d.]+\+(cpu|cu\d+)", torch.version):
+        return None
+    return sources.parent / "builds" / _library_name(sources, torch._replace(version=torch.release))
+
+
+def compile_flags(sources: Path = SOURCES, torch: Torch | None = None) -> list[str]:
     """All that the compiler needs for one source file."""
-    return [*_FLAGS, f"-I{sources}", "-isystem", str(_TORCH / "include"), "-isystem", str(_python_headers())]
+    headers = (torch or Torch.installed()).folder / "include"
+    return [*_FLAGS, f"-I{sources}", "-isystem", str(headers), "-isystem", str(_python_headers())]
 
 
 def units(sources: Path = SOURCES) -> dict[Path, str]:
@@ -90,9 +118,12 @@ def check_toolchain() -> None:
         raise BuildError(f"Python.h is not in {_python_headers()}. Install Python's headers (python3-dev).")
 
 
-def build(sources: Path = SOURCES) -> Path:
-    """Return the cached extension, compiling it if need be. A hit takes no lock and writes nothing."""
-    library = library_path(sources)
+def build(sources: Path = SOURCES, torch: Torch | None = None) -> Path:
+    """Return the carried or the cached extension, compiling it if need be. A hit takes no lock and writes nothing."""
+    torch = torch or Torch.installed()
+    if (carried := carried_path(sources, torch)) and _is_whole(carried):
+        return carried
+    library = library_path(sources, torch)
     if _is_whole(library):
         return library
     check_toolchain()
@@ -103,7 +134,7 @@ def build(sources: Path = SOURCES) -> Path:
         # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
         with FileLock(library.with_suffix(".lock")):
             if not _is_whole(library):
-                _build_locked(sources, library)
+                _build_locked(sources, torch, library)
     except OSError as error:
         raise BuildError(f"cannot build in {library.parent}: {error}. Set {CACHE_VARIABLE} to move it.") from error
     return library
@@ -119,11 +150,16 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-def _digest(sources: Path, files: Iterable[Path]) -> str:
+def _library_name(sources: Path, torch: Torch) -> str:
+    files = [path for path in sources.rglob("*") if path.suffix in (".cpp", ".h")]
+    return f"torch-{torch.version}-{_digest(sources, torch, files)}.so"
+
+
+def _digest(sources: Path, torch: Torch, files: Iterable[Path]) -> str:
     """Of the files, this Python and this torch. An image may run elsewhere, so no compiler or absolute path counts."""
     # The suffix names Python's ABI and the platform. `sysconfig` would too, but its first use is not thread-safe.
     facts = (_FLAGS, _LIBRARIES, importlib.machinery.EXTENSION_SUFFIXES[0])
-    key = hashlib.sha256(repr((facts, str(torch.__version__), torch.version.git_version)).encode())
+    key = hashlib.sha256(repr((facts, torch.version, torch.commit)).encode())
     for file in sorted(files):
         key.update(file.relative_to(sources).as_posix().encode() + b"\0" + file.read_bytes())
     return key.hexdigest()[:16]
@@ -150,28 +186,29 @@ def _python_headers() -> Path:
     return Path(sysconfig.get_path("include"))
 
 
-def _build_locked(sources: Path, library: Path) -> None:
-    print(f"torch-memkit: compiling for torch {torch.__version__}, once, into {library.parent}", file=sys.stderr)
+def _build_locked(sources: Path, torch: Torch, library: Path) -> None:
+    print(f"torch-memkit: compiling for torch {torch.version}, once, into {library.parent}", file=sys.stderr)
     prefix = f"{library.stem}.build-"
     for abandoned in library.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as scratch:
-        _compile(sources, Path(scratch)).replace(library)
+        _compile(sources, torch, Path(scratch)).replace(library)
 
 
-def _compile(sources: Path, scratch: Path) -> Path:
-    kept = _cache_folder() / "objects" / f"torch-{torch.__version__}-{_digest(sources, [])}"
+def _compile(sources: Path, torch: Torch, scratch: Path) -> Path:
+    kept = _cache_folder() / "objects" / f"torch-{torch.version}-{_digest(sources, torch, [])}"
     kept.mkdir(parents=True, exist_ok=True)
 
     def compile_folder(folder: Path, text: str) -> Path:
         name, files = "-".join(("unit", *folder.relative_to(sources).parts)), sorted(folder.glob("*.cpp"))
-        fresh, cached = scratch / f"{name}.o", kept / f"{name}.{_digest(sources, _with_headers(sources, files))}.o"
+        digest = _digest(sources, torch, _with_headers(sources, files))
+        fresh, cached = scratch / f"{name}.o", kept / f"{name}.{digest}.o"
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(cached, fresh)
         if not _is_whole(fresh):
             unit = fresh.with_suffix(".cpp")
             unit.write_text(text)
-            _run([*compile_flags(sources), "-c", unit.name], scratch)
+            _run([*compile_flags(sources, torch), "-c", unit.name], scratch, torch)
             for outdated in kept.glob(f"{name}.*.o"):
                 outdated.unlink(missing_ok=True)
             shutil.copyfile(fresh, fresh.with_suffix(".kept")).replace(cached)
@@ -180,7 +217,8 @@ def _compile(sources: Path, scratch: Path) -> Path:
     with ThreadPoolExecutor(_compilers_at_once()) as pool:
         objects = list(pool.map(lambda unit: compile_folder(*unit), units(sources).items()))
     # No rpath: torch has loaded its libraries by the time this one is, wherever it is installed.
-    _run(["-shared", "-pthread", *map(str, objects), f"-L{_TORCH / 'lib'}", *_LIBRARIES, "-o", "library.so"], scratch)
+    libraries = f"-L{torch.folder / 'lib'}", *_LIBRARIES
+    _run(["-shared", "-pthread", *map(str, objects), *libraries, "-o", "library.so"], scratch, torch)
     return scratch / "library.so"
 
 
@@ -194,9 +232,9 @@ def _compilers_at_once() -> int:
     return max(count, 1)
 
 
-def _run(arguments: list[str], folder: Path) -> None:
+def _run(arguments: list[str], folder: Path, torch: Torch) -> None:
     command = compiler()
     result = subprocess.run([*command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
-        failure = f"{shlex.join(command)} failed with status {result.returncode} for torch {torch.__version__}"
+        failure = f"{shlex.join(command)} failed with status {result.returncode} for torch {torch.version}"
         raise BuildError(f"{failure}:\n{result.stderr[-4000:]}")

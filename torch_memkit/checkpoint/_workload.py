@@ -11,7 +11,7 @@ import torch
 from torch_memkit._compat import cublas
 from torch_memkit._native import _C
 from torch_memkit._native.records import Action, ForwardAction, Reading, Stop, Verb
-from torch_memkit._sizes import BudgetError, format_minimum
+from torch_memkit._sizes import BudgetError, format_minimum, format_size
 from torch_memkit.planning._planner import Plan, Planner
 from torch_memkit.planning._schedules import drops
 from torch_memkit.step._backward_memory import Backward, measure_backward
@@ -135,8 +135,8 @@ class Workload:
         smallest = self.smallest_budget(conditions)
         lean = max(self.smallest_budget(conditions._replace(held=self.losses)), self._bytes_to_plan)
         message = (
-            f"a budget of {budget} bytes is too small for this model and input: the smallest budget that works is "
-            f"{format_minimum(smallest)}."
+            f"a budget of {format_size(budget)} is too small for this model and input: the smallest budget that "
+            f"works is {format_minimum(smallest)}."
         )
         if lean < smallest:
             message += f" With all outputs but the loss dropped before backward(), it is {format_minimum(lean)}."

@@ -48,7 +48,8 @@ def _all() -> Iterator[tuple[str, Callable[[], str]]]:
 
 def _extension() -> str:
     _native.extension()
-    return str(build.library_path())
+    library = build.build()
+    return f"{'carried by the wheel' if library == build.carried_path() else 'compiled on this machine'}, {library}"
 
 
 def _accelerator() -> str:

@@ -122,10 +122,11 @@ class FitDriver(PoolDriver):
         if not self._has_run and not self._ceiling:
             raise BudgetError.on(
                 self.offloading.device,
-                f"a budget of {self.total} bytes is too small for this model and input: {cause}, and the smallest "
-                f"budget that works is {format_minimum(need + need // _MARGIN)}.",
+                f"a budget of {format_size(self.total)} is too small for this model and input: {cause}, and the "
+                f"smallest budget that works is {format_minimum(need + need // _MARGIN)}.",
             )
-        self.tell(f"fit goes over its budget of {format_size(self.total)}: {cause}.", "larger")
+        advice = "Raise the budget to that size, or use a smaller input."
+        self.tell(f"fit goes over its budget of {format_size(self.total)}: {cause}. {advice}", "larger")
 
     def _budget_for(self, workload: Workload, conditions: Conditions) -> int:
         super()._budget_for(workload, conditions)

@@ -15,4 +15,7 @@ def describe_overflow(sizes: Mapping[str, int], device: torch.device) -> str:
     names = ", ".join(f"{name or 'other code'} ({format_size(sizes[name])})" for name in largest)
     more = f" and {len(sizes) - _MOST_NAMED} more" if len(sizes) > _MOST_NAMED else ""
     place = "a file" if device.type == "cpu" else "the host's memory"
-    return f"Some operators were too large for the budget and ran on {place}, which is slow: {names}{more}."
+    return (
+        f"Some operators were too large for the budget and ran on {place}, which is slow: {names}{more}. "
+        "A larger budget would be quicker."
+    )

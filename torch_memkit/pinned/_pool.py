@@ -5,7 +5,7 @@ import torch
 from torch_memkit import _host, _native
 from torch_memkit._device import accelerator, free_bytes, per_process
 from torch_memkit._native import _C
-from torch_memkit._sizes import Size, parse_size
+from torch_memkit._sizes import Size, format_size, parse_size
 from torch_memkit._warn import warn
 from torch_memkit.pinned import _role
 
@@ -68,4 +68,4 @@ def reserve(size: Size) -> None:
     """Lock `size` of free memory now, in one piece, so that later allocations need not call the driver."""
     count = parse_size(size)
     if _role.has_pool() and not _C.reserve_in_pool(count):
-        warn(f"the driver refused to lock {count} bytes, so nothing was reserved.")
+        warn(f"the driver refused to lock {format_size(count)}, so nothing was reserved.")

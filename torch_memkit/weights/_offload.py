@@ -57,7 +57,7 @@ def offload_weights(
 
     if limit < smallest:
         figures = f"the smallest budget that works is {format_minimum(smallest)}, which {name} needs at once"
-        raise BudgetError.on(target, f"{figures}. The budget is {limit} bytes.")
+        raise BudgetError.on(target, f"{figures}. The budget is {format_size(limit)}.")
     if stuck := next((name for name, weight in module.named_parameters() if not can_rebind(weight)), None):
         raise RuntimeError(f"{stuck} is still part of an autograd graph. Drop the outputs of earlier steps first.")
     movable = offloading.movable(weights)

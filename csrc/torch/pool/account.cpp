@@ -1,5 +1,6 @@
 #include "torch/pool/account.h"
 
+#include "core/sizes.h"
 #include "torch/current_stream.h"
 #include "torch/locks.h"
 #include "torch/meter/device_watch.h"
@@ -220,10 +221,11 @@ void Account::give_way(size_t nbytes) {
 void Account::note_shortfall(int64_t need) {
   shortfall_ = {need, RunningOperator::name()};
   if (options_.covers_process && !std::exchange(has_warned, true))
-    TORCH_WARN("torch-memkit goes over the budget of ", limit_, " bytes on ", device_, ": ",
-               shortfall_.operator_name.empty() ? "the program" : shortfall_.operator_name, " needs ", need,
+    TORCH_WARN("torch-memkit goes over the budget of ", readable_size(limit_), " on ", device_, ": ",
+               shortfall_.operator_name.empty() ? "the program" : shortfall_.operator_name, " needs ",
+               readable_size(need),
                " at once, with the tensors that cannot move. Those are arrays, sparse tensors, bare storages, and "
-               "tensors whose addresses other code has.");
+               "tensors whose addresses other code has. Raise the budget to that size, or drop them sooner.");
 }
 
 bool Account::reserve_block(size_t nbytes) {

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
+#include "core/sizes.h"
 #include "torch/autograd_nodes.h"
 #include "torch/locks.h"
 #include "torch/pool/account.h"
@@ -97,9 +98,9 @@ void lease_address(const CellPtr& cell, lazy::Asker asker) {
   }
   if (!account->options().owns_results && account->room() < 0 && !is_saving &&
       !std::exchange(account->has_warned, true))
-    TORCH_WARN("offloaded weights exceed their budget of ", account->limit(),
-               " bytes. Something has their addresses, as arrays and CUDA graphs do, so they have to "
-               "stay resident.");
+    TORCH_WARN("offloaded weights exceed their budget of ", readable_size(account->limit()),
+               ". Something has their addresses, as arrays and CUDA graphs do, so they have to stay resident. Drop "
+               "those arrays, or raise the budget.");
 }
 
 std::shared_ptr<void> lease_address_until_released(const CellPtr& cell) {

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include "core/sizes.h"
 #include "torch/current_stream.h"
 #include "torch/lazy/buffers.h"
 #include "torch/pinned/driver.h"
@@ -190,8 +191,9 @@ void expose(const CellPtr& cell, Exposure wanted) {
 }
 
 void expose_for_good(const CellPtr& cell) {
-  TORCH_CHECK(cell->place != Place::kAbsent && !cell->source && !cell->stand_in, "a tensor of ", cell->size,
-              " bytes is offloaded, and cannot be fetched during graph capture. Raise the budget until all that the "
+  TORCH_CHECK(cell->place != Place::kAbsent && !cell->source && !cell->stand_in, "a tensor of ",
+              readable_size(cell->size),
+              " is offloaded, and cannot be fetched during graph capture. Raise the budget until all that the "
               "graph uses fits, or call memkit.materialize() on those tensors before capturing.");
   if (cell->place == Place::kResident) {
     pinned::RelaxedCapture may_wait;

@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "core/sizes.h"
 #include "torch/locks.h"
 #include "torch/meter/meter.h"
 #include "torch/ops/facts.h"
@@ -28,8 +29,9 @@ void check_that_operands_fit(const lazy::Call& call, const Account& account, con
   const auto& name = call.op.operator_name();
   const bool is_optimizers = name.name.starts_with("aten::_fused_") || name.name.starts_with("aten::_foreach_");
   TORCH_CHECK_WITH(OutOfMemoryError, bytes <= account.limit(), "one operator needs ", cells.size(),
-                   " offloaded tensors at once, and they exceed the budget of ", account.limit(),
-                   " bytes. The smallest budget that works for it is ", bytes, " bytes. It is ", name,
+                   " offloaded tensors at once, and they exceed the budget of ", readable_size(account.limit()),
+                   ". The smallest budget that works for it is ", bytes, " bytes (", readable_size(bytes), "). It is ",
+                   name,
                    is_optimizers ? ", of a fused or foreach optimizer. Pass fused=False and foreach=False." : ".");
 }
 
