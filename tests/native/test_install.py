@@ -87,5 +87,5 @@ def test_a_wheel_with_a_build_starts_with_no_compiler_and_only_on_its_own_torch(
     asking = "import torch; {}; from torch_memkit._native import build; print(build.build())"
     assert str(tmp_path / "site") in start.run_without_compiler(tmp_path, "-c", asking.format("pass"))
     for change in ("torch.version.git_version = '0' * 40", "torch.__version__ += '.custom'"):
-        with pytest.raises(RuntimeError, match="no C.. compiler"):
+        with pytest.raises(RuntimeError, match=r"no C\+\+ compiler"):
             start.run_without_compiler(tmp_path, "-c", asking.format(change))
