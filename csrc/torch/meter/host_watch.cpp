@@ -71,8 +71,9 @@ std::atomic<Loan (*)(c10::Device, size_t)> payer_of_all = nullptr;
 // up, and a thread that took it and then waited for that generator would never give it back. Such a block still counts,
 // and the next allocation makes room for both.
 bool may_be_a_generators_state(size_t nbytes) {
-  constexpr size_t kLargestState = 8 << 10;
-  return nbytes <= kLargestState && Py_IsInitialized() && PyGILState_Check();
+  // A GPU's has a seed and an offset. The CPU's takes about 5 KiB.
+  const bool has_its_size = nbytes == 2 * sizeof(int64_t) || (nbytes > 4 << 10 && nbytes <= 8 << 10);
+  return has_its_size && Py_IsInitialized() && PyGILState_Check();
 }
 
 // A pass first drops what it can recompute, since that may save the pool from moving anything.
