@@ -4,10 +4,10 @@ import sys
 
 import torch
 from _job import DEVICE, llama, report, start, tokens
+from transformers import LlamaForCausalLM  # noqa: F401 (imported before memory is measured)
 
-torch.compile(lambda x: (x @ x).sin())(
-    torch.ones(8, 8, device=DEVICE, requires_grad=True)
-).sum().backward()  # So is the compiler.
+# The compiler is loaded before memory is measured, too.
+torch.compile(lambda x: (x @ x).sin())(torch.ones(8, 8, device=DEVICE, requires_grad=True)).sum().backward()
 torch.use_deterministic_algorithms(True)  # Or the embedding's gradient is summed by atomics, and two plain runs differ.
 start()
 run = model = llama(512, 6, 4096, use_cache=False).to(DEVICE)

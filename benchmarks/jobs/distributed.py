@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from _job import llama, report, start
 from torch.distributed.fsdp import fully_shard
+from transformers import LlamaForCausalLM  # noqa: F401 (imported before memory is measured)
 
 dist.init_process_group("gloo")
 start()
