@@ -30,7 +30,7 @@ def test_pure_algorithms_match_their_oracles(unit, tmp_path):
 
 
 def test_a_scratch_file_keeps_its_bytes_and_stays_near_what_is_live(tmp_path):
-    subprocess.run(compiled("scratch_file", "address,undefined", tmp_path, "forks"), check=True)
+    subprocess.run(compiled("scratch_file", "address,undefined", tmp_path, "forks", "dirty_pages"), check=True)
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])

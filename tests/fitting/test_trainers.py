@@ -97,11 +97,8 @@ def check_rank(rank, wrap, store):
         assert not budget or (plan.predicted_peak <= budget if plan else all(map(memkit.is_lazy, model.parameters())))
         return [t.to_local() if hasattr(t, "to_local") else t for t in model.state_dict().values()]
 
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        actual = train(5 * MiB if wrap is replicated else 9 * MiB)
-    messages = [str(warning.message) for warning in told if str(warning.message).startswith("fit")]
-    assert len(messages) == 1 and ("DDP's buckets" if wrap is replicated else "weight") in messages[0], messages
+    warnings.filterwarnings("error", "fit")
+    actual = train(5 * MiB if wrap is replicated else 9 * MiB)
     list(map(assert_same, actual, train(None)))
     dist.destroy_process_group()
 

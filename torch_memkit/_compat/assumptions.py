@@ -191,6 +191,7 @@ BY_TOOL: dict[str, tuple[list[Check], list[Check]]] = {
                 "_C._dynamo.eval_frame._FrameAction.SKIP",
                 "_C._dynamo.eval_frame._FrameExecStrategy",
                 "_C._current_graph_task_id",
+                "_guards.GuardsSet.add",
             )
         ],
         [],
