@@ -14,6 +14,7 @@ import torch
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 NAMES = [
     "run",
+    "overflow",
     "card",
     "libraries",
     "start",

@@ -29,20 +29,6 @@ BUDGETS = {
     "generate": 192,
     "long_context": 512,
 }
-# These do not.
-TIGHT_BUDGETS = {
-    "sft": 112,
-    "dpo": 112,
-    "distill": 112,
-    "contrastive": 96,
-    "gan": 64,
-    "average": 64,
-    "style": 64,
-    "generate": 64,
-    "long_context": 96,
-    "diffusion": 64,
-    "decode": 256,
-}
 # Compiled, distributed and quantized. Each has its arguments.
 LIBRARY_BUDGETS = {
     "compiled": 256,
@@ -54,7 +40,6 @@ LIBRARY_BUDGETS = {
 AMPLE = 16 << 10
 # On a GPU, TRL needs Triton, and the emulator is too slow for the longest context.
 NOT_EMULATED = {"sft", "dpo", "long_context"}
-SPLIT_A_HEAD = {"distill", "long_context"}
 NEED_DOWNLOADS = {"sft", "dpo", "contrastive"}
 FILLED_SHARE = 0.85
 MINI_BATCH = 4
@@ -87,10 +72,8 @@ def draw(levels: dict[str, tuple[Any, Any]]) -> None:
         axis.set_title(f"{name}, budget {BUDGETS[name]} MiB", fontsize=10)
         axis.set(xlim=0, ylim=0)
         axis.spines[["top", "right"]].set_visible(False)
-    (
-        figure.supxlabel("Seconds on two CPU cores", fontsize=10),
-        figure.supylabel("Growth of the process, MiB", fontsize=10),
-    )
+    figure.supxlabel("Seconds on two CPU cores", fontsize=10)
+    figure.supylabel("Growth of the process, MiB", fontsize=10)
     figure.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(IMAGES / "run.png", dpi=90)
 
@@ -114,25 +97,6 @@ def on_the_cpu(names: list[str]) -> None:
     means = [f"{statistics.geometric_mean(column):.2f}×" for column in zip(*ratios, strict=True)]
     header = ["Job", "Plain MiB", "Budget", "Growth MiB", "Holds", "Plain seconds", "Time", "In 16 GiB"]
     print_table("On the CPU", [*header, "The pager"], [*rows, ("Geometric mean", *[""] * 5, *means)])
-
-
-def below_the_largest_operator(names: list[str]) -> None:
-    """A first run makes the proofs that the timed one finds on disk."""
-    rows, ratios = [], []
-    for name in names:
-        job, budget = JOBS / f"{name}.py", TIGHT_BUDGETS[name]
-        command = "-m", "torch_memkit", "run", f"--budget={budget}MiB", job
-        if name in SPLIT_A_HEAD:
-            figures_of(*command)
-        plain, ours = figures_of(job), figures_of(*command)
-        ratios.append(ours["seconds"] / plain["seconds"])
-        sizes = plain["growth_mib"], budget, ours["growth_mib"], ours["private_mib"]
-        verdict = "yes" if holds(ours, plain, budget) else "NO"
-        rows.append((f"`{name}`", *sizes, verdict, plain["seconds"], f"{ratios[-1]:.2f}×"))
-        print(rows[-1], file=sys.stderr)
-    header = "Job", "Plain MiB", "Budget", "Growth MiB", "Private MiB", "Holds", "Plain seconds", "Time"
-    mean = "Geometric mean", *[""] * 6, f"{statistics.geometric_mean(ratios):.2f}×"
-    print_table("On the CPU, in less than the largest operator needs", header, [*rows, mean])
 
 
 def with_other_libraries() -> None:
@@ -202,24 +166,22 @@ def filling_the_card(names: list[str]) -> list[tuple[object, ...]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="JOB", default=list(TIGHT_BUDGETS))
+    parser.add_argument("names", nargs="*", metavar="JOB", default=list(BUDGETS))
     parser.add_argument("--card", action="store_true")
     parser.add_argument("--fill", action="store_true")
     parser.add_argument("--libraries", action="store_true")
     options = parser.parse_args()
     if options.libraries:
         return with_other_libraries()
-    names = [name for name in options.names if name in BUDGETS]
+    names = options.names
     if options.fill:
         header = "Job", "Batch", "Plain MiB", "Budget", "Reserved MiB", "Time", "Bit-equal"
         return print_table("With batches that fill the GPU", header, filling_the_card(names))
     if options.card:
         return on_a_small_card(names)
-    if names:
-        on_the_cpu(names)
-    if "contrastive" in options.names:
+    on_the_cpu(names)
+    if "contrastive" in names:
         beside_the_cached_loss()
-    below_the_largest_operator(options.names)
 
 
 if __name__ == "__main__":
