@@ -236,7 +236,7 @@ def test_fused_attention_is_recomputed_with_its_dropout(backend, dtype, key_head
         return nn.Sequential(*(Attention(key_heads) for _ in range(16))).to("cuda", dtype)
 
     with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
-        plan = compare(build, torch.randn(32, 64, 128).to("cuda", dtype), 0.45, steps=2)
+        plan = compare(build, torch.randn(32, 64, 128).to("cuda", dtype), 0.3, steps=2)
     assert f"{backend.lower()}_attention" in str(plan).partition("Recomputed:")[2]
 
 
