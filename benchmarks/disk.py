@@ -1,6 +1,7 @@
 """A model whose state is larger than the machine's memory, trained on the CPU in 1 GiB: python -m benchmarks.disk
 
-It needs 45 GiB of disk in the temporary folder.
+It needs 45 GiB of disk in the temporary folder. With --ballast it runs again while nearly all of the machine's memory
+is taken, which can stall other programs.
 """
 
 import argparse
@@ -55,7 +56,7 @@ def last_step(layers: int, budget: str | None, steps: int) -> dict[str, Any]:
     return {"halves": halves, "weights": sum(weight.nbytes for weight in model.parameters()), "growth": peak.bytes}
 
 
-def main() -> None:
+def main(with_ballast: bool) -> None:
     def measured(layers: int, budget: str = "") -> Any:
         return in_fresh_process("benchmarks.disk", "--measure", str(layers), budget)
 
@@ -64,9 +65,10 @@ def main() -> None:
     kernels = [a + (b - a) * (LAYERS - 2) / 4 for a, b in zip(few, more, strict=True)]
     reading, writing = disk_rates()
     results = {"with the page cache": measured(LAYERS, "1GiB")}
-    ballast = torch.ones(max(psutil.virtual_memory().available - LEFT_FREE, 0), dtype=torch.uint8)
-    results["with the machine's memory taken"] = measured(LAYERS, "1GiB")
-    del ballast
+    if with_ballast:
+        ballast = torch.ones(max(psutil.virtual_memory().available - LEFT_FREE, 0), dtype=torch.uint8)
+        results["with the machine's memory taken"] = measured(LAYERS, "1GiB")
+        del ballast
     weights = results["with the page cache"]["weights"]
     disk = weights / reading + weights / writing, 4 * weights / reading + 3 * weights / writing
     bound = sum(map(max, kernels, disk))
@@ -85,7 +87,9 @@ def main() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    if given := parser.parse_args().measure:
+    parser.add_argument("--ballast", action="store_true")
+    options = parser.parse_args()
+    if given := options.measure:
         print(json.dumps(last_step(int(given[0]), given[1] or None, steps=3)))
     else:
-        main()
+        main(options.ballast)
