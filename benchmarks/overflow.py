@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.measure import print_table
-from benchmarks.run import JOBS, figures_of, holds
+from benchmarks.run import JOBS, allowed_growth, figures_of, holds, within
 
 # In MiB.
 BUDGETS = {
@@ -28,10 +28,6 @@ SPLIT_A_HEAD = {"distill", "long_context"}
 DECODING_BUDGET, CONTEXT_BUDGET = 256, 512
 # Attention's time grows with the square of the length.
 LENGTHS = [1024 << doublings for doublings in range(6)]
-
-
-def within(budget: int) -> tuple[str, ...]:
-    return "-m", "torch_memkit", "run", f"--budget={budget}MiB"
 
 
 def jobs() -> None:
@@ -79,7 +75,7 @@ def decoding() -> None:
 
 
 def longest_context() -> None:
-    job, most, rows = JOBS / "long_context.py", 1.1 * CONTEXT_BUDGET + 128, []
+    job, most, rows = JOBS / "long_context.py", allowed_growth(CONTEXT_BUDGET), []
     ways = {
         "plain": ((), (), LENGTHS),
         "transformers' checkpointing": ((), ("checkpointing",), LENGTHS),

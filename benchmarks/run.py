@@ -56,9 +56,17 @@ def figures_of(*arguments: object, **environment: str) -> Any:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def holds(figures: Any, plain: Any, budget: int) -> bool:
+def within(budget: int) -> tuple[str, ...]:
+    return "-m", "torch_memkit", "run", f"--budget={budget}MiB"
+
+
+def allowed_growth(budget: int) -> float:
     """The 128 MiB are for Python and for the kernels' code."""
-    return bool(figures["digest"] == plain["digest"] and figures["growth_mib"] <= 1.1 * budget + 128)
+    return 1.1 * budget + 128
+
+
+def holds(figures: Any, plain: Any, budget: int) -> bool:
+    return bool(figures["digest"] == plain["digest"] and figures["growth_mib"] <= allowed_growth(budget))
 
 
 def draw(levels: dict[str, tuple[Any, Any]]) -> None:
@@ -82,8 +90,7 @@ def on_the_cpu(names: list[str]) -> None:
     rows, ratios, levels = [], [], {}
     for name in names:
         job, budget = JOBS / f"{name}.py", BUDGETS[name]
-        run = "-m", "torch_memkit", "run"
-        ways = (), (*run, f"--budget={budget}MiB"), (*run, f"--budget={AMPLE}MiB")
+        ways = (), within(budget), within(AMPLE)
         plain, tight, ample = (figures_of(*way, job, JOB_LEVELS="1") for way in ways)
         levels[name] = plain["levels"], tight["levels"]
         pager = figures_of(JOBS / "_pager.py", budget, job, MALLOC_MMAP_THRESHOLD_="65536")
@@ -108,7 +115,7 @@ def with_other_libraries() -> None:
         command = *ranks, JOBS / f"{name}.py", *arguments
         if name == "compiled":
             figures_of(*command)
-        plain, ours = figures_of(*command), figures_of("-m", "torch_memkit", "run", f"--budget={budget}MiB", *command)
+        plain, ours = figures_of(*command), figures_of(*within(budget), *command)
         ratios.append(ours["seconds"] / plain["seconds"])
         sizes, verdict = (
             (plain["growth_mib"], budget, ours["growth_mib"]),
@@ -124,7 +131,7 @@ def with_other_libraries() -> None:
 def beside_the_cached_loss() -> None:
     theirs = figures_of(JOBS / "contrastive_cached.py", MINI_BATCH)
     budget = int(theirs["growth_mib"] * 0.85)
-    ours = figures_of("-m", "torch_memkit", "run", f"--budget={budget}MiB", JOBS / "contrastive.py")
+    ours = figures_of(*within(budget), JOBS / "contrastive.py")
     ways = {f"sentence-transformers' cached loss, {MINI_BATCH} at a time": theirs, f"`run` in {budget} MiB": ours}
     rows = [(way, f["growth_mib"], f["seconds"], f"{f['seconds'] / theirs['seconds']:.2f}×") for way, f in ways.items()]
     print_table("`contrastive`, at the peak of its peer", ("Way", "Growth MiB", "Seconds", "Time"), rows)
@@ -154,7 +161,7 @@ def filling_the_card(names: list[str]) -> list[tuple[object, ...]]:
         scale = max(int(FILLED_SHARE * free / plain["reserved_mib"]), 1)
         plain = figures_of(job, JOB_SCALE=str(scale)) if scale > 1 else plain
         budget = BUDGETS[name] * scale
-        ours = figures_of("-m", "torch_memkit", "run", f"--budget={budget}MiB", job, JOB_SCALE=str(scale))
+        ours = figures_of(*within(budget), job, JOB_SCALE=str(scale))
         sizes = [figures["reserved_mib"] if figures else "out of memory" for figures in (plain, ours)]
         verdict = ("", "")
         if plain and ours:
