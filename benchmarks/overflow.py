@@ -24,7 +24,6 @@ BUDGETS = {
     "long_context": 96,
     "diffusion": 64,
 }
-SPLIT_A_HEAD = {"distill", "long_context"}
 DECODING_BUDGET, CONTEXT_BUDGET = 256, 512
 # Attention's time grows with the square of the length.
 LENGTHS = [1024 << doublings for doublings in range(6)]
@@ -36,15 +35,14 @@ def jobs() -> None:
     for name, budget in BUDGETS.items():
         job = JOBS / f"{name}.py"
         command = *within(budget), job
-        if name in SPLIT_A_HEAD:
-            figures_of(*command)
+        first = figures_of(*command)
         plain, ours = figures_of(job), figures_of(*command)
         ratios.append(ours["seconds"] / plain["seconds"])
-        sizes = plain["growth_mib"], budget, ours["growth_mib"], ours["private_mib"]
+        sizes = plain["growth_mib"], budget, first["private_mib"], ours["growth_mib"]
         verdict = "yes" if holds(ours, plain, budget) else "NO"
         rows.append((f"`{name}`", *sizes, verdict, plain["seconds"], f"{ratios[-1]:.2f}×"))
         print(rows[-1], file=sys.stderr)
-    header = "Job", "Plain MiB", "Budget", "Growth MiB", "Private MiB", "Holds", "Plain seconds", "Time"
+    header = "Job", "Plain MiB", "Budget", "First run's private MiB", "Growth MiB", "Holds", "Plain seconds", "Time"
     mean = "Geometric mean", *[""] * 6, f"{statistics.geometric_mean(ratios):.2f}×"
     print_table("On the CPU, in less than the largest operator needs", header, [*rows, mean])
 
@@ -57,6 +55,7 @@ def decoding() -> None:
             return figures, torch.load(path, weights_only=True).add(1).mul(127.5).round().clamp(0, 255)
 
     job = JOBS / "decode.py", 1024
+    figures_of(*within(DECODING_BUDGET), *job)  # It makes the proofs.
     ways = {
         "plain": decode(*job),
         "diffusers' tiling": decode(*job, "tiling"),

@@ -23,6 +23,7 @@ LAYERS = [
     "torch/lazy",
     "torch/meter | torch/pinned",
     "torch/modes",
+    "torch/split",
     "torch/ops",
     "torch/*",
     "core",

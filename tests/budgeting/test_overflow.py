@@ -1,5 +1,7 @@
 """Operators and tensors that are larger than the budget."""
 
+import re
+
 import pytest
 import torch
 
@@ -12,15 +14,15 @@ from tests.support import assert_same, run_python
 
 @pytest.mark.parametrize("program", OVERSIZED, ids=lambda program: program.__name__)
 def test_a_program_keeps_to_the_budget_and_to_plain_torchs_bits(program):
-    assert "ran on a file, which is slow: " in str(check(program))
+    assert re.search("Ran in tiles: |ran on a file, which is slow: ", str(check(program)))
 
 
-def test_the_summary_names_the_operator_and_nothing_that_fits():
+def test_the_summary_names_an_operator_with_no_rule_and_nothing_that_fits():
     with memkit.budget(BUDGET) as handle:
         parts = [torch.ones(BUDGET // 16) for _ in range(8)]
         assert "slow" not in str(handle)
-        torch.cat(parts)
-    assert "slow: aten::cat (" in str(handle)
+        torch.cat(parts).flip(0)
+    assert "slow: aten::flip (" in str(handle)
 
 
 def test_an_array_and_its_tensor_see_each_others_writes():

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
-from tests.cuda_emulator import clock
+from tests.cuda_emulator import clock, controls
 from tests.cuda_emulator.controls import readable, runtime
 from torch_memkit._compat import cublas
 
@@ -257,6 +257,14 @@ def _softmax_backward(op):
     return backward
 
 
+def _product(a, b):
+    """cuBLAS chooses how to cut a long sum by the shape. Here a test says below how many rows it is cut."""
+    if len(a) >= controls.fewest_rows_of_an_uncut_sum:
+        return aten.mm.default(a, b)
+    cut = len(b) // 3
+    return aten.mm.default(a[:, :cut], b[:cut]).add_(aten.mm.default(a[:, cut:], b[cut:]))
+
+
 def _topk(tensor, k, dim=-1, largest=True, sorted=True):
     """On an H100, torch 2.16 settles ties by atomics for these sizes, so no two calls need agree."""
     if torch.are_deterministic_algorithms_enabled() or not 64 <= k <= 1024 or tensor.shape[dim] < 2048:
@@ -286,6 +294,7 @@ def _rms_norm_backward(gradient, tensor, shape, scale, weight, wanted):
 
 
 STAND_INS = {
+    aten.mm.default: _product,
     aten.topk.default: _topk,
     aten.histc.default: _histc,
     aten._softmax.default: _softmax(aten._softmax),

@@ -1,4 +1,4 @@
-"""Where the extension keeps its proofs that a product may be split: a folder for all that chooses a kernel."""
+"""Where the extension keeps its proofs that an operator may be split: a folder for all that chooses a kernel."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,9 @@ from torch_memkit._native import build
 
 # It names another place than the cache. If it is empty, no proof is kept.
 FOLDER_VARIABLE = "TORCH_MEMKIT_PROOFS"
-_READ_BY_KERNELS = re.compile(r"MKL|DNNL|ONEDNN|OMP|KMP|GOMP|OPENBLAS|ATEN|CUBLAS|CUDA|NVIDIA|PYTORCH|TORCH_(?!MEMKIT)")
+_READ_BY_KERNELS = re.compile(
+    r"MKL|DNNL|ONEDNN|OMP|KMP|GOMP|OPENBLAS|ATEN|CUBLAS|CUDA|CUDNN|NVIDIA|PYTORCH|TORCH_(?!MEMKIT)"
+)
 _LIBRARY = re.compile(rb"/\S*(?:blas|mkl|dnnl|omp|torch_c|cudart)[^/\s]*\.so[.\d]*$", re.MULTILINE)
 _ABOUT_THE_PROCESSOR = re.compile(
     r"^(?:vendor_id|cpu family|model|cache size|flags|Features|CPU \w+)\b.*", re.MULTILINE
@@ -34,7 +36,13 @@ def _processor(device: torch.device) -> object:
         kinds = set(_ABOUT_THE_PROCESSOR.findall(Path("/proc/cpuinfo").read_text()))
         return sorted(kinds), len(os.sched_getaffinity(0))
     card = torch.cuda.get_device_properties(device)
-    return card.name, card.major, card.minor, card.multi_processor_count
+    return card.name, card.major, card.minor, card.multi_processor_count, _cudnn_version()
+
+
+def _cudnn_version() -> int | None:
+    """Its parts are loaded as they are needed, so the mapped libraries would differ from one moment to the next."""
+    version: int | None = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    return version
 
 
 def _libraries() -> list[tuple[bytes, int, int]]:

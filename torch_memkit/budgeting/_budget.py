@@ -11,7 +11,7 @@ from torch_memkit._sizes import Size, format_size, parse_size
 from torch_memkit.budgeting import _process
 from torch_memkit.budgeting._terms import Terms, Totals
 from torch_memkit.fitting._defaults import spill_folder
-from torch_memkit.fitting._overflow import describe_overflow
+from torch_memkit.fitting._overflow import describe_overflow, describe_tiles
 
 # Memory that cannot move is named once it takes this part of the budget.
 _WORTH_NAMING = 16
@@ -92,6 +92,8 @@ class Budget:
             f"Moved {format_size(totals.moved)}, wrote {format_size(totals.written)} to disk, "
             f"and recomputed {totals.extra_flops / 1e9:,.1f} GFLOP."
         ]
+        if totals.tiled:
+            lines.append(describe_tiles(totals.tiled))
         if totals.overflowed:
             lines.append(describe_overflow(totals.overflowed, self._terms.device))
         if totals.exposed > totals.limit // _WORTH_NAMING:

@@ -65,7 +65,7 @@ class _Covered:
             self.account.bytes_written_to_disk(),
         )
         flops, stuck = self.models.take_extra_flops(), self.models.stuck()
-        overflowed = self.account.take_overflowed_operators()
+        overflowed, tiled = self.account.take_overflowed_operators(), self.account.take_tiled_operators()
         for totals, terms in budgets.items():
             totals.limit, totals.peak = max(totals.limit, terms.limit or self._default), max(totals.peak, peaks.used)
             totals.exposed, totals.blocks = max(totals.exposed, peaks.exposed), max(totals.blocks, peaks.blocks)
@@ -74,6 +74,7 @@ class _Covered:
             totals.extra_flops += flops
             totals.stuck |= stuck
             totals.overflowed.update(overflowed)
+            totals.tiled.update(tiled)
         self._moved, self._written = moved, written
 
     def close(self) -> None:

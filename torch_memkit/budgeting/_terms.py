@@ -31,3 +31,5 @@ class Totals:
     stuck: dict[str, int] = dataclasses.field(default_factory=dict)  # Of the models' state, by name.
     # The bytes that operators have had outside the device's memory, by their names. Outside any, the name is empty.
     overflowed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    # The bytes of the operands and results of those that have run in tiles.
+    tiled: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)

@@ -94,9 +94,10 @@ void bind_account(py::module_& module) {
   py::class_<Account, AccountPtr>(module, "Account", py::module_local())
       .def(py::init([](c10::Device device, int64_t budget, size_t prefetch, bool may_cache, bool owns_results,
                        bool covers_process, size_t product_workspace, std::string folder) {
-             return std::make_shared<Account>(device, budget, std::move(folder),
-                                              Account::Options{prefetch, may_cache, owns_results, covers_process,
-                                                               product_workspace, &deferred::take_over});
+             return std::make_shared<Account>(
+                 device, budget, std::move(folder),
+                 Account::Options{prefetch, may_cache, owns_results, covers_process, product_workspace,
+                                  &deferred::take_over, &deferred::plan_tiles});
            }),
            "device"_a, py::kw_only(), "budget"_a, "prefetch"_a, "may_cache"_a, "owns_results"_a,
            "covers_process"_a = false, "product_workspace"_a, "folder"_a)
@@ -125,6 +126,8 @@ void bind_account(py::module_& module) {
           py::kw_only(), "folder"_a, "ceiling"_a)
       .def("take_overflowed_operators",
            [](Account& account) { return pool::Lock(), account.overflow().take_operators(); })
+      .def("take_tiled_operators",
+           [](Account& account) { return pool::Lock(), account.overflow().take_tiled_operators(); })
       .def("take_peaks",
            [](Account& account) {
              const auto peaks = locked(&Account::take_peaks)(account);

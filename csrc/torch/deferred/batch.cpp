@@ -1,13 +1,13 @@
 #include "torch/deferred/batch.h"
 
 #include <ATen/Parallel.h>
-#include <c10/util/ScopeExit.h>
 
 #include <ranges>
 
 #include "torch/current_stream.h"
 #include "torch/deferred/take_over.h"
 #include "torch/meter/meter.h"
+#include "torch/pieces/tile_loop.h"
 #include "torch/pool/addresses.h"
 #include "torch/pool/exposure.h"
 #include "torch/pool/lease.h"
@@ -17,16 +17,13 @@ namespace memkit::deferred {
 namespace {
 
 constexpr int64_t kLargestTileBytes = 32 << 20;  // Of all its tensors together.
-constexpr int64_t kWidestVectorLoop = 128, kGrain = 32768;
 
-// Elements [first, last) of `bytes_of`'s storages, which begin at element `origin`.
-void run_step(const Batch::Step& step, int64_t origin, int64_t first, int64_t last,
+// On elements [first, first + count), which each of `bytes_of`'s storages begins with.
+void run_step(const Batch::Step& step, int64_t first, int64_t count,
               c10::function_ref<c10::Storage(const CellPtr&)> bytes_of) {
   auto tensor_of = [&](const Batch::Operand& operand) {
-    if (!operand.cell) return operand.plain.narrow(0, first, last - first);
-    return Geometry::contiguous({0}, operand.dtype)
-        .elements(first - origin, last - origin)
-        .over(bytes_of(operand.cell));
+    if (!operand.cell) return operand.plain.narrow(0, first, count);
+    return Geometry::contiguous({count}, operand.dtype).over(bytes_of(operand.cell));
   };
   const auto result = step.run(tensor_of);
   if (!step.operands.back().position) tensor_of(step.operands.back()).copy_(result);
@@ -133,83 +130,51 @@ void Batch::run_whole() {
     for (const auto& operand : step.operands)
       if (operand.cell)
         account->bring_in(operand.cell, operand.writes, /*overwrites=*/operand.writes && !operand.reads);
-    run_step(step, 0, 0, numel, [](const CellPtr& cell) { return cell->buffer.resident; });
+    run_step(step, 0, numel, [](const CellPtr& cell) { return cell->buffer.resident; });
   }
 }
 
-// Each element must meet the code that it meets in the whole. A CPU kernel gives each thread an equal share, and ends
-// each share in scalar code. So tiles are cut within those shares, in lengths that leave no other scalar code.
 void Batch::run_in_tiles() {
-  struct Member {
-    CellPtr cell;
-    int64_t itemsize;
-    bool reads;
-    tiers::Stored next_home{};
-  };
   auto& mover = account->mover();
-  const auto device = account->device();
-  std::vector<Member> members;
+  std::vector<tiers::Stored> next_homes(cells.size());
+  std::vector<Geometry> wholes;
+  pieces::Ports ports;
   int64_t element_bytes = 0;
   for (const auto& cell : cells) {
     const auto [reads, writes] = access_of(*this, cell);
-    auto& member = members.emplace_back(Member{cell, int64_t(cell->size) / numel, reads});
+    auto& next_home = next_homes[ports.size()];
     account->adviser().note_use(cell);
-    account->evict(cell);
+    reads ? pool::evict_to_read_in_parts(cell) : account->evict(cell);
     if (writes && !cell->is_dead)
-      member.next_home = mover.engine().new_home(cell->size, mover.misalignment(cell->buffer), mover.folder());
-    element_bytes += member.itemsize;
+      next_home = mover.engine().new_home(cell->size, mover.misalignment(cell->buffer), mover.folder());
+    ports.push_back(
+        std::make_unique<pieces::HomePort>(*account, cell->buffer.home, reads, next_home.value ? &next_home : nullptr));
+    wholes.push_back(Geometry::contiguous({numel, int64_t(cell->size) / numel}, c10::kByte));
+    element_bytes += cell->size / numel;
   }
-  const int64_t parallel = threads * kGrain;
-  int64_t length =
-      std::min(room_for_parts(*account) / 2, kLargestTileBytes) / (element_bytes + temporary_bytes(*this) / numel);
-  length = length >= parallel ? length / parallel * parallel
-                              : std::max<int64_t>(length / kWidestVectorLoop, 1) * kWidestVectorLoop;
-  const bool by_thread = tails == Tails::kAtEachThreadsEnd;
-  const int64_t shares = by_thread ? std::min<int64_t>(threads, at::divup(numel, kGrain)) : 1;
-  const int64_t share = at::divup(numel, shares);
-  auto end_of = [&](int64_t first) { return std::min({first + length, (first / share + 1) * share, numel}); };
-
-  // One tile arrives or leaves while the other is computed.
-  const pool::Claim room(account, 2 * std::min(length, numel) * element_bytes);
-  using Tile = std::vector<tiers::Buffer>;
-  Tile tile, next;
-  auto free = [&](Tile& buffers) {
-    for (auto& buffer : buffers) mover.release(buffer);
-    buffers.clear();
-    mover.allow_leaving(std::max<int64_t>(account->target() - account->used() + mover.leaving_bytes(), 0));
+  const int64_t length =
+      std::min(room_for_parts(*account) / 3, kLargestTileBytes) / (element_bytes + temporary_bytes(*this) / numel);
+  const auto borders = split::flat_borders(numel, length, tails, threads);
+  int64_t longest = 0;
+  for (size_t index = 1; index < borders.size(); ++index)
+    longest = std::max(longest, borders[index] - borders[index - 1]);
+  // One tile arrives while another is computed. A third can leave meanwhile, which the account counts by itself.
+  const pool::Claim room(account, 2 * longest * element_bytes);
+  auto tile_at = [&](size_t index) {
+    split::Tile tile{{{borders[index], borders[index + 1] - borders[index]}}, {}};
+    for (const auto& whole : wholes) tile.operands.emplace_back(whole, Box{tile.intervals[0], {0, whole.sizes[1]}});
+    return tile;
   };
-  auto free_both = c10::make_scope_exit([&] {
-    free(tile);
-    free(next);
-  });
-  auto start = [&](int64_t first) {
-    for (const auto& member : members) {
-      const Range part{size_t(first * member.itemsize), size_t(end_of(first) * member.itemsize)};
-      const auto& home = member.reads ? member.cell->buffer.home : tiers::Stored();
-      next.push_back(account->new_part(home, part, /*fetches=*/member.reads, /*urgent=*/false));
-    }
-  };
-  start(0);
-  for (int64_t first = 0, last; first < numel; first = last) {
-    last = end_of(first);
-    tile.swap(next);
-    for (auto& buffer : tile) mover.use(buffer, current_stream(device));
-    auto bytes_of = [&](const CellPtr& cell) {
-      return tile[std::ranges::find(members, cell, &Member::cell) - members.begin()].resident;
-    };
-    for (int64_t begin = first, end; begin < last; begin = end) {
-      // What is left over runs on one thread.
-      const int64_t even = (last - begin) / parallel * parallel;
-      end = !by_thread ? last : even ? begin + even : std::min(last, begin + kGrain - kWidestVectorLoop);
-      for (const auto& step : steps) run_step(step, first, begin, end, bytes_of);
-    }
-    if (last < numel) start(last);
-    for (size_t i = 0; i < members.size(); ++i)
-      if (members[i].next_home.value) mover.write_part(tile[i], members[i].next_home, first * members[i].itemsize);
-    free(tile);
-  }
-  for (auto& member : members)
-    if (member.next_home.value) member.cell->buffer.home = std::move(member.next_home);
+  pieces::for_each_tile(borders.size() - 1, tile_at, ports,
+                        [&](const split::Tile& tile, c10::ArrayRef<at::Tensor> bytes) {
+                          auto bytes_of = [&](const CellPtr& cell) {
+                            return bytes[std::ranges::find(cells, cell) - cells.begin()].storage();
+                          };
+                          for (const auto& step : steps)
+                            run_step(step, tile.intervals[0].first, tile.intervals[0].count, bytes_of);
+                        });
+  for (size_t i = 0; i < cells.size(); ++i)
+    if (next_homes[i].value) cells[i]->buffer.home = std::move(next_homes[i]);
   steps.clear();
 }
 

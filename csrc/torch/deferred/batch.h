@@ -10,13 +10,12 @@
 #include "torch/ops/captured_call.h"
 #include "torch/pool/account.h"
 #include "torch/pool/source.h"
+#include "torch/split/loops.h"
 
 namespace memkit::deferred {
 
 using pool::CellPtr;
-
-// Where a CPU kernel leaves vector code for scalar code, which may round otherwise.
-enum class Tails { kAnywhere, kAtTheEnd, kAtEachThreadsEnd };
+using split::Tails;
 
 class Batch final : public pool::Source {
  public:

@@ -9,6 +9,7 @@
 #include "torch/deferred/take_over.h"
 #include "torch/ops/dispatch_modes.h"
 #include "torch/pieces/product.h"
+#include "torch/pieces/tile_loop.h"
 #include "torch/pool/scope.h"
 #include "torch/pool/source.h"
 
@@ -31,8 +32,7 @@ at::Tensor look_up(const pool::Cell& cell, const at::Tensor& table, const at::Te
   const pool::Claim room(cell.account, std::min(most, count) * row_bytes);
   auto fetch_rows = [&](int64_t first, int64_t length) {
     const size_t begin = table.storage_offset() * table.itemsize() + rows[first] * row_bytes;
-    auto part =
-        account.new_part(cell.buffer.home, {begin, begin + length * row_bytes}, /*fetches=*/true, /*urgent=*/true);
+    auto part = account.new_part(cell.buffer.home, begin, length * row_bytes, /*fetches=*/true, /*urgent=*/true);
     auto free = c10::make_scope_exit([&] { account.mover().release(part); });
     account.mover().use(part, current_stream(device));
     found.narrow(0, first, length)
@@ -65,7 +65,6 @@ bool run_in_blocks(pool::Account& account, const lazy::Call& call) {
   if (!cell || cell->has_address_out() || matrix.dim() != 2 || ops::IsInsideKernel::active) return false;
   const int64_t bias_bytes = name.name == "aten::addmm" ? call.operands[0].tensor.nbytes() : 0;
   if (!is_too_large(account, *cell, bias_bytes, looks_up)) return false;
-  const auto geometry = Geometry::of(matrix);
   const int64_t rows = matrix.size(!looks_up), width = matrix.size(looks_up), row_bytes = width * matrix.itemsize();
   if (matrix.stride(looks_up) != 1 || matrix.stride(!looks_up) != width) return false;
   if (looks_up && !c10::isIntegralType(call.operands[1].tensor.scalar_type(), /*includeBool=*/false)) return false;
@@ -83,38 +82,18 @@ bool run_in_blocks(pool::Account& account, const lazy::Call& call) {
     return true;
   }
 
-  auto product = pieces::Product::of(call.op, call.arguments());
-  auto& mover = account.mover();
+  const auto product = pieces::Product::of(call.op, call.arguments());
   const int64_t room = room_for_parts(account);
-  const pieces::Blocks blocks(rows, std::min(room / 3, kLargestBlockBytes) / row_bytes);
-  if (!product || 2 * blocks.largest() * row_bytes > room ||
-      !product->splits_exactly(pieces::Split::kColumns, blocks, /*copies_blocks=*/false, mover.folder()))
-    return false;
+  const split::Blocks blocks(rows, std::min(room / 3, kLargestBlockBytes) / row_bytes);
+  if (!product || 2 * blocks.largest() * row_bytes > room) return false;
+  const auto tiling = product->in_blocks(pieces::Along::kColumns, blocks, account.mover().folder());
+  if (!tiling) return false;
   call.run_with([&](const ops::Intercepted& below) {
     ops::InsideKernel inside;
-    if (product->bias.defined() && pool::cell_of(product->bias)) product->bias = product->bias.clone();
-    const auto result = at::empty({product->a.size(0), rows}, product->a.options());
     const pool::Claim two_blocks(cell->account, 2 * blocks.largest() * row_bytes);
-    tiers::Buffer block, next;
-    auto free_both = c10::make_scope_exit([&] {
-      mover.release(block);
-      mover.release(next);
-    });
-    auto start = [&](size_t index) {
-      const size_t begin = geometry.footprint().begin + blocks.first(index) * row_bytes;
-      next = account.new_part(cell->buffer.home, {begin, begin + blocks.size(index) * row_bytes}, /*fetches=*/true,
-                              /*urgent=*/index == 0);
-    };
-    start(0);
-    for (size_t index = 0; index < blocks.count(); ++index) {
-      mover.release(block);
-      std::swap(block, next);
-      if (index + 1 < blocks.count()) start(index + 1);
-      mover.use(block, current_stream(account.device()));
-      const int64_t first = blocks.first(index), size = blocks.size(index);
-      const auto part = Geometry{{width, size}, {1, width}, 0, geometry.dtype}.over(block.resident);
-      result.narrow(1, first, size).copy_(product->with_columns(part, first).run_as_block());
-    }
+    auto ports = pieces::ports_of_tensors(tiling->split);
+    ports.back() = std::make_unique<pieces::HomePort>(account, cell->buffer.home, /*reads=*/true, nullptr);
+    const auto result = pieces::run_split(*tiling, ports);
     torch::jit::drop(below.stack, below.op.schema().arguments().size());
     below.stack.emplace_back(result);
   });

@@ -13,17 +13,6 @@ namespace {
 
 constexpr size_t kMostSteps = 256;
 
-std::optional<Tails> tails_of(const c10::OperatorHandle& op) {
-  const auto& name = op.operator_name();
-  auto has = [&](const char* fact) { return ops::listed(fact, name) != ops::Listed::kNo; };
-  if (ops::facts_of(op).random || has("reduces_lists") ||
-      std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out))
-    return std::nullopt;
-  if (has("rounds_anywhere")) return Tails::kAnywhere;
-  if (has("takes_lists")) return name.name.starts_with("aten::_fused_") ? Tails::kAtTheEnd : Tails::kAtEachThreadsEnd;
-  return has("arithmetic") || has("pointwise") ? std::optional(Tails::kAtEachThreadsEnd) : std::nullopt;
-}
-
 // A fused optimizer declares its gradients written, but writes them only to unscale them.
 bool really_writes(const lazy::Call& call, const lazy::Operand& operand) {
   const auto& schema = call.op.schema();
@@ -82,12 +71,12 @@ at::Tensor copy_of_scalar(const at::Tensor& tensor) {
 
 bool defer(pool::Account& account, const lazy::Call& call) {
   const auto device = account.device();
-  auto tails = tails_of(call.op);
+  auto tails = split::tails_of(call.op);
   const auto& facts = ops::facts_of(call.op);
   if (!tails || (facts.makes_results && !account.options().owns_results) || !keeps_its_layout(call, device) ||
       call.is_under_dispatch_mode())
     return false;
-  if (!device.is_cpu()) tails = Tails::kAnywhere;
+  if (!device.is_cpu()) tails = Tails::kNowhere;
   const auto model =
       std::ranges::max(call.operands, {}, [](const auto& operand) { return operand.tensor.numel(); }).tensor;
   if (model.numel() < 2 || !model.is_non_overlapping_and_dense()) return false;
@@ -133,7 +122,7 @@ bool defer(pool::Account& account, const lazy::Call& call) {
   auto can_join = [&](const Batch& other) {
     return other.numel == batch->numel && other.threads == batch->threads && other.stream == batch->stream &&
            other.process == batch->process && other.steps.size() < kMostSteps &&
-           (other.tails == batch->tails || other.tails == Tails::kAnywhere || batch->tails == Tails::kAnywhere);
+           (other.tails == batch->tails || other.tails == Tails::kNowhere || batch->tails == Tails::kNowhere);
   };
   for (const auto& operand : step.operands) {
     if (!operand.cell || !operand.cell->source) continue;

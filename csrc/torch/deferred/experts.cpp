@@ -43,7 +43,7 @@ bool run_on_routed_experts(pool::Account& account, const lazy::Call& call) {
   if (!cell->is_read_in_parts || cell->place != pool::Cell::Place::kAbsent || cell->source) return false;
 
   const pool::Claim room(cell->account, cell->size);
-  auto whole = account.new_part(cell->buffer.home, {0, cell->size}, /*fetches=*/false, /*urgent=*/true);
+  auto whole = account.new_part(cell->buffer.home, 0, cell->size, /*fetches=*/false, /*urgent=*/true);
   auto free = c10::make_scope_exit([&] { account.mover().release(whole); });
   const int64_t nbytes = cell->size / experts.size(0);
   std::vector<int64_t> routed;

@@ -9,6 +9,9 @@ namespace memkit::deferred {
 // Chooses among the ways below.
 bool take_over(pool::Account& account, const lazy::Call& call);
 
+// For an operator that would overflow: what runs it in tiles, or null. In oversized.cpp.
+std::function<void()> plan_tiles(pool::Account& account, const lazy::Call& call);
+
 // Adds a pointwise operator to a batch. In defer.cpp.
 bool defer(pool::Account& account, const lazy::Call& call);
 // Calls an operator on lists once for each place in them. In lists.cpp.

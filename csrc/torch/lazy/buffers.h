@@ -7,6 +7,8 @@ namespace memkit::lazy {
 
 // Kernels pick their code by alignment, up to this much.
 inline constexpr size_t kAlignment = 256;
+// How much of that the device's allocator keeps.
+inline size_t alignment_on(c10::Device device) { return device.is_cpu() ? 64 : kAlignment; }
 
 // How far a storage starts past a border that the CPU's allocator would keep, as one that is mapped from a file may.
 // Bytes that leave must come back to such an address, or the last bits of results change.

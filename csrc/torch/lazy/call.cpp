@@ -45,9 +45,9 @@ void Call::run() const {
   op.redispatchBoxed(is_wrapped ? keys.add(ops::kTapeKey) : keys, &stack);
 }
 
-void Call::run_with(ops::Substitute::Kernel kernel) const {
+void Call::run_with(ops::Substitute::Kernel kernel, bool gives_way) const {
   ModesGuard eager({.host_allocator = current_modes.host_allocator});
-  ops::Substitute substitute(op, kernel);
+  ops::Substitute substitute(op, kernel, gives_way);
   op.redispatchBoxed(keys.add(ops::kTapeKey), &stack);
 }
 

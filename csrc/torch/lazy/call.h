@@ -48,7 +48,7 @@ struct Call {
   // Passes the call on, with real tensors for whatever the operator allocates.
   void run() const;
   // The same, but below autograd `kernel` takes the place of the operator's own.
-  void run_with(ops::Substitute::Kernel kernel) const;
+  void run_with(ops::Substitute::Kernel kernel, bool gives_way = false) const;
   // Whether the provider of one of its operands has carried it out.
   bool is_taken_over() const;
   // Runs `body` while each offloaded operand has its bytes from its provider.

@@ -35,14 +35,15 @@ bool falls_through(const c10::OperatorHandle& op) {
 
 }  // namespace
 
-Substitute::Substitute(const c10::OperatorHandle& op, Kernel kernel)
-    : op_(op), kernel_(kernel), outer_(std::exchange(waiting_substitute, this)) {
+Substitute::Substitute(const c10::OperatorHandle& op, Kernel kernel, bool gives_way)
+    : op_(op), kernel_(kernel), gives_way_(gives_way), outer_(std::exchange(waiting_substitute, this)) {
   install_interceptor_kernels();
 }
 
 Substitute::~Substitute() { waiting_substitute = outer_; }
 
 bool Substitute::is_waiting() { return waiting_substitute; }
+bool Substitute::insists() { return waiting_substitute && !waiting_substitute->gives_way_; }
 
 KernelWrapper::KernelWrapper() : outer_(std::exchange(current_wrapper, this)) {}
 KernelWrapper::~KernelWrapper() { current_wrapper = outer_; }

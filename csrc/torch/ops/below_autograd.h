@@ -54,17 +54,20 @@ class Substitute {
  public:
   using Kernel = c10::function_ref<void(const Intercepted&)>;
 
-  Substitute(const c10::OperatorHandle& op, Kernel kernel);
+  // With `gives_way`, an interceptor that has a better way to carry out the call may take that instead.
+  Substitute(const c10::OperatorHandle& op, Kernel kernel, bool gives_way);
   Substitute(const Substitute&) = delete;
   ~Substitute();
 
   static bool is_waiting();
+  static bool insists();
 
  private:
   friend struct Intercepted;
 
   const c10::OperatorHandle& op_;
   const Kernel kernel_;
+  const bool gives_way_;
   Substitute* const outer_;
 };
 

@@ -85,6 +85,10 @@ reduces_lists: _foreach_norm _foreach_max _foreach_powsum _foreach_mm _amp_forea
 rounds_anywhere:
   zeros_like ones_like full_like empty_like clone zero_ fill_.Scalar copy_ mul+ neg+
   _foreach_zero_ _foreach_copy_ _foreach_mul+ _foreach_neg+
+# Pointwise beside those of `arithmetic` and `pointwise`, with the CPU's usual loop.
+loops_plainly: silu+ silu_backward sigmoid_backward tanh_backward threshold_backward leaky_relu+ leaky_relu_backward
+# Pointwise, and within one type it changes no bit of an element.
+moves_elements: clone _to_copy copy_. fill_.Scalar zero_ where.self masked_fill.Scalar masked_fill_.Scalar
 # Pointwise, and met between a head and its loss. Whether it rounds alike everywhere is tried on each call.
 follows_logits: add+ sub+ rsub mul+ div+ neg+ tanh+ tanh_backward exp+ clamp+ clone _to_copy
 # Over its last dimension, it handles each row by itself, in an order that the row's length and address decide.
@@ -92,6 +96,39 @@ keeps_rows: _log_softmax _log_softmax_backward_data _softmax _softmax_backward_d
 picks_from_rows: gather. argmax. argmin. max.dim min.dim amax. amin.
 # The same, but the count of rows may decide the order.
 sums_rows: sum.dim_IntList mean.dim logsumexp.
+# Its result is a sum of its elements, or a multiple of that.
+adds_plainly: sum.dim_IntList mean.dim cumsum.
+
+# --- Its rule in `torch/split`. What torch tags as pointwise has that rule, and so has `keeps_rows` that of softmax.
+
+splits_as_pointwise:
+  gelu+ gelu_backward elu+ elu_backward hardswish+ hardswish_backward softplus softplus_backward mish+ mish_backward
+  mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
+  binary_cross_entropy_with_logits
+splits_as_concatenation: cat.
+splits_as_padding: constant_pad_nd.
+splits_as_slice_gradient: slice_backward. select_backward.
+splits_as_embedding: embedding.
+splits_as_embedding_gradient: embedding_dense_backward.
+splits_as_reduction:
+  sum.dim_IntList mean.dim logsumexp. amax. amin. argmax. argmin. max.dim min.dim any.dim all.dim var.correction
+  std.correction var_mean.correction linalg_vector_norm. cumsum.
+splits_as_row_norm: native_layer_norm. _fused_rms_norm.
+splits_as_row_norm_gradients: native_layer_norm_backward. _fused_rms_norm_backward.
+splits_as_group_norm: native_group_norm. native_group_norm_backward.
+splits_as_batch_norm: native_batch_norm. native_batch_norm_backward.
+splits_as_picked_loss_gradient: nll_loss_backward. nll_loss2d_backward.
+splits_as_product: mm. addmm. addmm_. bmm. baddbmm. baddbmm_.
+splits_as_attention:
+  _scaled_dot_product_flash_attention_for_cpu. _scaled_dot_product_flash_attention_for_cpu_backward.
+  _scaled_dot_product_flash_attention. _scaled_dot_product_flash_attention_backward.
+  _scaled_dot_product_efficient_attention. _scaled_dot_product_efficient_attention_backward.
+  _scaled_dot_product_cudnn_attention. _scaled_dot_product_cudnn_attention_backward.
+splits_as_convolution: convolution.
+splits_as_convolution_gradients: convolution_backward.
+splits_by_planes:
+  max_pool2d_with_indices* max_pool3d_with_indices* avg_pool2d* avg_pool3d* adaptive_max_pool2d* adaptive_max_pool3d*
+  _adaptive_avg_pool* upsample_* _upsample_* reflection_pad* replication_pad*
 
 # --- How it makes its values.
 

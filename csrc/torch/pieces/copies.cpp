@@ -1,7 +1,7 @@
 #include "torch/pieces/copies.h"
 
 #include "torch/current_stream.h"
-#include "torch/pieces/product.h"
+#include "torch/pieces/proofs.h"
 
 namespace memkit::pieces {
 namespace {

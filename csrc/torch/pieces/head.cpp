@@ -4,6 +4,7 @@
 #include "torch/locks.h"
 #include "torch/modes.h"
 #include "torch/pieces/matrix.h"
+#include "torch/pieces/tile_loop.h"
 #include "torch/pool/account.h"
 
 namespace memkit::pieces {
@@ -31,13 +32,11 @@ struct Gradients {
     const int64_t rows = a.size(0), columns = b.size(1);
     const auto given = hollow(Geometry::contiguous({rows, columns}, a.scalar_type()), a.device());
     const auto by_rows = Matrix::blocks_of(rows), by_columns = Matrix::blocks_of(columns);
-    if (of_input && !Product{{}, given, transposed(b)}.splits_exactly(Split::kRows, by_rows, true, folder))
-      return false;
-    if (of_bias && !sum_splits_exactly(given, Split::kColumns, by_columns, folder)) return false;
+    if (of_input && !Product{{}, given, transposed(b)}.in_blocks(Along::kRows, by_rows, folder)) return false;
+    if (of_bias && !sum_splits_exactly(given, Along::kColumns, by_columns, folder)) return false;
     if (!of_weight) return true;
-    return b.stride(0) == 1
-               ? Product{{}, transposed(given), a}.splits_exactly(Split::kRows, by_columns, true, folder)
-               : Product{{}, transposed(a), given}.splits_exactly(Split::kColumns, by_columns, true, folder);
+    return bool(b.stride(0) == 1 ? Product{{}, transposed(given), a}.in_blocks(Along::kRows, by_columns, folder)
+                                 : Product{{}, transposed(a), given}.in_blocks(Along::kColumns, by_columns, folder));
   }
 
   int64_t workspace(const Logits& logits) const {
@@ -57,6 +56,16 @@ struct Gradients {
   bool of_input, of_weight, of_bias;
 };
 
+class StoringPort final : public Port {
+ public:
+  StoringPort(Logits& logits, size_t lag) : storing_(logits.away, logits.device, lag) {}
+
+  void give(const Part& part, const at::Tensor& rows) override { storing_.add(part.runs.offset, rows); }
+
+ private:
+  Storing storing_;
+};
+
 std::optional<int64_t> move_out(Logits& logits, const Gradients& gradients, bool is_dry) {
   ops::BareKernels bare;
   Pretending pretending(is_dry);
@@ -74,7 +83,7 @@ Needs needs_of(const at::Tensor& tensor) {
 }
 
 std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, c10::function_ref<Room()> find_room) {
-  if (heads.widths.empty() || ops::Substitute::is_waiting()) return std::nullopt;
+  if (heads.widths.empty() || ops::Substitute::insists()) return std::nullopt;
   const auto product = Product::of(call.op, ops::arguments_of(call.op, call.stack));
   if (!product || product->a.size(0) < kFewestRows || !std::ranges::count(heads.widths, product->b.size(1)) ||
       matrix_of(product->a) || matrix_of(product->b) || product->a.is_meta())
@@ -103,9 +112,9 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
   Needs needs{tile_bytes(*logits)};
   const bool fits = nbytes <= std::min(heads.largest_whole, room.while_planning) &&
                     nbytes + std::max(needs.workspace, elements * summing_itemsize(a)) <= left;
-  if (fits || blocks.count() < 2 ||
-      !product->splits_exactly(Split::kRows, blocks, /*copies_blocks=*/false, heads.folder) ||
-      !gradients.split_exactly(heads.folder)) {
+  const auto tiling =
+      fits || blocks.count() < 2 ? std::nullopt : product->in_blocks(Along::kRows, blocks, heads.folder);
+  if (!tiling || !gradients.split_exactly(heads.folder)) {
     logits->whole = product->run();
     if (const auto& account = logits->account) {
       std::erase_if(account->last_resorts, [](const auto& earlier) { return earlier.expired(); });
@@ -118,11 +127,9 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
     };
   } else {
     logits->away = new_home(*logits);
-    Storing storing(logits->away, logits->device, /*lag=*/has_backward * blocks.largest() * logits->columns * itemsize);
-    for (size_t index = 0; index < blocks.count(); ++index) {
-      const auto block = product->with_rows(a.narrow(0, blocks.first(index), blocks.size(index))).run_as_block();
-      storing.add(blocks.first(index) * logits->columns * itemsize, block);
-    }
+    const size_t lag = has_backward * blocks.largest() * logits->columns * itemsize;
+    run_split(*tiling, ports_of_tensors(tiling->split),
+              [&](size_t, const Geometry&) { return std::make_unique<StoringPort>(*logits, lag); });
     needs.workspace = gradients.workspace(*logits);
   }
   const auto result = tensor_of(logits, {logits->rows, logits->columns});

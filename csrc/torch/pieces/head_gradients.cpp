@@ -2,6 +2,7 @@
 #include <ATen/ops/empty.h>
 
 #include "torch/pieces/rule.h"
+#include "torch/pieces/tile_loop.h"
 
 namespace memkit::pieces {
 namespace {
@@ -36,6 +37,28 @@ at::Tensor read_columns(Matrix& matrix, const Blocks& blocks, size_t wanted) {
 
 Blocks column_blocks(const Matrix& matrix) { return Matrix::blocks_of(matrix.columns); }
 
+// Blocks of a matrix's rows, or of its columns, for a product that takes it upright or transposed.
+class MatrixPort final : public Port {
+ public:
+  MatrixPort(Matrix& matrix, bool by_rows) : matrix_(matrix), by_rows_(by_rows) {}
+
+  at::Tensor take(const Part& part) override {
+    if (!by_rows_) return part.packed.over(read_columns(matrix_, column_blocks(matrix_), taken_++).storage());
+    const auto [first, count] = part.box[0];
+    const auto block = empty_tile(part, matrix_.device);
+    const Blocks tiles(count, matrix_.tiles().size(0), 8);
+    for (size_t tile = 0; tile < tiles.count(); ++tile)
+      block.narrow(0, tiles.first(tile), tiles.size(tile))
+          .copy_(matrix_.read(span(first + tiles.first(tile), tiles.size(tile))));
+    return block;
+  }
+
+ private:
+  Matrix& matrix_;
+  const bool by_rows_;
+  size_t taken_ = 0;
+};
+
 }  // namespace
 
 Results Rule::column_sums() const {
@@ -45,7 +68,7 @@ Results Rule::column_sums() const {
       !view_->is_all() || can_be_whole(matrix))
     return {};
   const auto blocks = column_blocks(matrix);
-  if (!sum_splits_exactly(like_, Split::kColumns, blocks, matrix.folder)) return {};
+  if (!sum_splits_exactly(like_, Along::kColumns, blocks, matrix.folder)) return {};
   std::vector<int64_t> sizes(argument("keepdim").toBool() ? like_.dim() : 1, 1);
   sizes.back() = matrix.columns;
   const auto sums = at::empty(sizes, like_.options());
@@ -71,21 +94,11 @@ Results Rule::product() const {
     return {};
   const bool by_rows = is_left && !is_transposed;
   const auto blocks = by_rows ? Matrix::blocks_of(matrix.rows) : column_blocks(matrix);
-  if (!product->splits_exactly(is_left ? Split::kRows : Split::kColumns, blocks, /*copies_blocks=*/true, matrix.folder))
-    return {};
-
-  const auto result = at::empty({product->a.size(0), product->b.size(1)}, given.options());
-  for (size_t index = 0; index < blocks.count(); ++index) {
-    const int64_t first = blocks.first(index), size = blocks.size(index);
-    auto block = by_rows ? at::empty({size, matrix.columns}, given.options()) : read_columns(matrix, blocks, index);
-    const Blocks tiles(size, matrix.tiles().size(0), 8);
-    for (size_t tile = 0; by_rows && tile < tiles.count(); ++tile)
-      block.narrow(0, tiles.first(tile), tiles.size(tile))
-          .copy_(matrix.read(span(first + tiles.first(tile), tiles.size(tile))));
-    const auto part = is_left ? product->with_rows(by_rows ? block : block.t()) : product->with_columns(block, first);
-    result.narrow(!is_left, first, size).copy_(part.run_as_block());
-  }
-  return {{result}};
+  const auto tiling = product->in_blocks(is_left ? Along::kRows : Along::kColumns, blocks, matrix.folder);
+  if (!tiling) return {};
+  auto ports = ports_of_tensors(tiling->split);
+  ports[ports.size() - 1 - is_left] = std::make_unique<MatrixPort>(matrix, by_rows);
+  return {{run_split(*tiling, ports)}};
 }
 
 }  // namespace memkit::pieces

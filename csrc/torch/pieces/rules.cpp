@@ -9,6 +9,7 @@
 #include "torch/ops/dispatch_modes.h"
 #include "torch/ops/facts.h"
 #include "torch/pieces/rule.h"
+#include "torch/pieces/tile_loop.h"
 #include "torch/pieces/trial_numbers.h"
 
 namespace memkit::pieces {
@@ -30,7 +31,7 @@ Results Rule::apply() {
   if (has("picks_from_rows") || has("sums_rows")) {
     if (!is_over_last_dim()) return name.name == "aten::sum" ? column_sums() : Results();
     const auto tiles = Matrix::tiles_of(view_->rows.size());
-    if (has("picks_from_rows") || sum_splits_exactly(like_, Split::kRows, tiles, view_->matrix->folder))
+    if (has("picks_from_rows") || sum_splits_exactly(like_, Along::kRows, tiles, view_->matrix->folder))
       return reduced();
   }
   return {};

@@ -9,12 +9,12 @@
 
 namespace memkit::pieces {
 
-// Of both signs and many magnitudes, on the CPU.
-at::Tensor wide_numbers(int64_t count, c10::ScalarType dtype, uint64_t seed);
-
-// The second half of each row becomes the first in another order, times `sign`. So a row sums to nothing with a sign
-// of -1, and so does its product with a row whose sign is 1. No two rows are alike.
-void fill_rows_in_pairs(const at::Tensor& matrix, int sign);
+// Fills a tensor with numbers of both signs and many magnitudes. Along `paired_dim`, its second half is the first in
+// another order, times `sign`. So it sums to nothing with a sign of -1, and so does its product with one whose sign
+// is 1.
+void fill_for_sums(const at::Tensor& tensor, std::optional<int64_t> paired_dim, int sign, uint64_t seed);
+// Fills it with `pointwise_numbers`, or if it holds integers, with some below `bound`.
+void fill_for_elements(const at::Tensor& tensor, int64_t bound, uint64_t seed);
 
 // For a pointwise operator, on the CPU: `count` numbers from `first` on. In a type of two bytes, each 65,536 of them
 // hold every finite value.

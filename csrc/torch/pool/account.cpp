@@ -91,7 +91,6 @@ void Account::freed(const void* block, size_t nbytes) {
   if (blocks_.erase(block)) block_bytes_ -= nbytes;
 }
 
-// Returns whether the block was counted.
 bool Account::forget_block(const void* block) {
   std::lock_guard lock(locks::watchers);
   const auto found = blocks_.find(block);

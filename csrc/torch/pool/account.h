@@ -49,6 +49,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
     size_t product_workspace;  // What cuBLAS takes in each product. If the limit has no room for it, it stays outside.
     // May carry out an operator on its cells later, or in parts, and return true.
     bool (*take_over)(Account&, const lazy::Call&);
+    // For an operator that has no room: what carries it out in tiles, or null. That must be called without the lock.
+    std::function<void()> (*plan_tiles)(Account&, const lazy::Call&);
   };
 
   // Takes the lock itself.
@@ -78,8 +80,9 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   bool is_short_of(size_t more) const {
     return all_cell_bytes_ + block_bytes_ + claimed_bytes_ + int64_t(more) > target();
   }
-  // Whether it has ever had to make room.
+  // Whether it has ever had to make room, or to split an operator.
   bool has_run_short() const { return has_run_short_; }
+  void note_running_short() { has_run_short_ = true; }
   // Of the blocks, those that belong to the `last_resorts`.
   int64_t evictable_block_bytes() const;
   int64_t exposed_bytes() const { return exposed_bytes_; }
@@ -87,6 +90,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void reserve(size_t nbytes);
   // The same, for a block that a kernel is about to allocate. Returns whether the block is to be counted.
   bool reserve_block(size_t nbytes);
+  // For a block that is counted in another way from now on. Returns whether it was counted.
+  bool forget_block(const void* block);
   // Evicts what it can for memory that it does not count, such as a proof's.
   void give_way(size_t nbytes);
   Shortfall take_shortfall() { return std::exchange(shortfall_, {}); }
@@ -109,7 +114,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   // Starts fetching one cell.
   void prefetch(const CellPtr& cell);
   // Memory for a part of a home, for which the caller has a claim. With `fetches`, it is filled from the home.
-  tiers::Buffer new_part(const tiers::Stored& home, Range part, bool fetches, bool urgent);
+  tiers::Buffer new_part(const tiers::Stored& home, const Runs& runs, size_t nbytes, bool fetches, bool urgent);
   // Changes the cell's place, and the count with it.
   void set_place(const CellPtr& cell, Cell::Place place);
 
@@ -150,7 +155,6 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
 
   void allocated(const void* block, size_t nbytes) override;
   void freed(const void* block, size_t nbytes) override;
-  bool forget_block(const void* block);
   void start_counting_blocks();
   void stop_counting_blocks();
   int64_t own_bytes() const { return cell_bytes_ + block_bytes_ + claimed_bytes_ + mover_.leaving_bytes(); }
@@ -163,7 +167,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   bool evict_for(size_t nbytes);
   void note_shortfall(int64_t need);
   void place(const CellPtr& cell, bool urgent, bool overwrites);
-  void allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset = 0);
+  void allocate(tiers::Buffer& buffer, size_t nbytes, const Runs& runs = {});
   bool could_have_quicker_home(const Cell& cell) const;
   void write_behind(int64_t least_distance);
   void release_memory(const CellPtr& cell);

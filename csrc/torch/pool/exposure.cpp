@@ -45,15 +45,15 @@ void expose_resident(const CellPtr& cell, bool is_for_this_stream = false) {
 }
 
 // In parts, since the cell may be larger than the room.
-void move_home_to_a_scratch_file(Cell& cell) {
+void copy_to_a_new_home(Cell& cell) {
   Account& account = *cell.account;
   auto& mover = account.mover();
   auto home = mover.engine().new_home(cell.size, mover.misalignment(cell.buffer), mover.folder());
   const size_t step = std::min<size_t>(std::max<int64_t>(account.room() / 2, 1 << 12), cell.size);
   const Claim room(cell.account, step);
   for (size_t begin = 0; begin < cell.size; begin += step) {
-    const Range range{begin, std::min(begin + step, cell.size)};
-    auto part = account.new_part(cell.buffer.home, range, /*fetches=*/true, /*urgent=*/true);
+    auto part =
+        account.new_part(cell.buffer.home, begin, std::min(step, cell.size - begin), /*fetches=*/true, /*urgent=*/true);
     mover.write_part(part, home, begin);
     home.written.wait();
   }
@@ -63,7 +63,7 @@ void move_home_to_a_scratch_file(Cell& cell) {
 // The pages of the cell's file, which the system can drop. Writing one makes a private copy of it.
 c10::DataPtr pages_of_home(Cell& cell) {
   const bool is_dry = cell.account->mover().is_dry();
-  if (!is_dry && !cell.buffer.home.value->extent) move_home_to_a_scratch_file(cell);
+  if (!is_dry && !cell.buffer.home.value->extent) copy_to_a_new_home(cell);
   cell.lent_pages = is_dry ? lazy::reserve(cell.size, {}) : tiers::Engine::map_untouched(cell.buffer.home);
   return owning_pointer(cell.lent_pages, cell.lent_pages.mutable_data(), c10::kCPU);
 }
@@ -102,7 +102,7 @@ void allow_writes(Cell& cell) {
 // Writes reach the home itself.
 c10::DataPtr borrowed_pages_of_home(Cell& cell, bool may_be_written) {
   cell.buffer.home.written.wait();
-  if (!cell.buffer.home.value->extent || (may_be_written && !is_home_its_own(cell))) move_home_to_a_scratch_file(cell);
+  if (!cell.buffer.home.value->extent || (may_be_written && !is_home_its_own(cell))) copy_to_a_new_home(cell);
   const auto& value = *cell.buffer.home.value;
   const auto pages = cell.borrowed_pages =
       std::make_shared<BorrowedPages>(value.extent, value.misalignment + cell.size);
@@ -123,6 +123,11 @@ bool lend(const CellPtr& cell, c10::function_ref<c10::DataPtr(Cell&)> on_the_cpu
 }
 
 }  // namespace
+
+void evict_to_read_in_parts(const CellPtr& cell) {
+  cell->account->evict(cell);
+  if (cell->buffer.home.value && cell->buffer.home.value->step) copy_to_a_new_home(*cell);
+}
 
 bool lend_without_room(const CellPtr& cell, bool may_be_written, size_t used_bytes) {
   if (!cell->storage()) return false;

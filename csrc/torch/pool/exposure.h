@@ -18,6 +18,8 @@ struct Exposure {
 void expose(const CellPtr& cell, Exposure wanted);
 // For a CUDA graph, which may use the memory whenever it is replayed. Raises if the cell is not on the device.
 void expose_for_good(const CellPtr& cell);
+// Evicts a cell whose parts are about to be read from its home. A recipe is evaluated once, and not for each part.
+void evict_to_read_in_parts(const CellPtr& cell);
 // Lends it so that using it takes no room either, and counts `used_bytes` as moved.
 // Returns false if there is no such memory.
 bool lend_without_room(const CellPtr& cell, bool may_be_written, size_t used_bytes);

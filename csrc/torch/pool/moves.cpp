@@ -44,15 +44,15 @@ void Account::set_place(const CellPtr& cell, Place place) {
 }
 
 // The account counts this memory as a cell or under a claim, so neither it nor a pass's meter counts the block.
-void Account::allocate(tiers::Buffer& buffer, size_t nbytes, size_t offset) {
+void Account::allocate(tiers::Buffer& buffer, size_t nbytes, const Runs& runs) {
   meter::ArenaUse::ThisThread in_arena;
-  meter::Meter::leave_out(device_, [&] { mover_.allocate(buffer, nbytes, offset); });
+  meter::Meter::leave_out(device_, [&] { mover_.allocate(buffer, nbytes, runs); });
 }
 
-tiers::Buffer Account::new_part(const tiers::Stored& home, Range part, bool fetches, bool urgent) {
+tiers::Buffer Account::new_part(const tiers::Stored& home, const Runs& runs, size_t nbytes, bool fetches, bool urgent) {
   tiers::Buffer buffer{.home = home};
-  allocate(buffer, part.size(), part.begin);
-  if (fetches) mover_.fetch(buffer, urgent, part.begin);
+  allocate(buffer, nbytes, runs);
+  if (fetches) mover_.fetch(buffer, urgent, runs);
   buffer.home = {};
   return buffer;
 }

@@ -57,6 +57,11 @@ void Overflow::note(size_t nbytes) {
   if (account_.device().is_cpu()) account_.give_way(std::min(nbytes, 2 * BorrowedPages::kMostResident));
 }
 
+void Overflow::note_tiles(const std::string& name, size_t nbytes) {
+  tiled_operators_[name] += nbytes;
+  account_.note_running_short();
+}
+
 meter::Loan Overflow::lend_block(size_t nbytes) {
   if (nbytes == account_.options().product_workspace || !is_needed_for(nbytes)) return {};
   const auto device = account_.device();

@@ -117,14 +117,19 @@ void Pool::run(const lazy::Call& call, c10::function_ref<void()> body) {
 
 bool Pool::takes_over(const lazy::Call& call) {
   std::shared_ptr<Account> account;
+  std::function<void()> run_in_tiles;
   {
     Lock lock;
     for (const auto& operand : call.operands)
       if (const auto cell = cell_of(operand.tensor); cell && cell->account && !account) account = cell->account;
     if (!account || account->is_closed()) return false;
     // A graph must get each kernel as it is.
-    if (!account->is_capturing() && account->options().take_over(*account, call)) return true;
+    if (!account->is_capturing()) {
+      if (account->options().take_over(*account, call)) return true;
+      run_in_tiles = account->options().plan_tiles(*account, call);
+    }
   }
+  if (run_in_tiles) return run_in_tiles(), true;
   if (call.kind != lazy::Kind::kFactory && call.kind != lazy::Kind::kComposite) return false;
   if (call.op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
     // Such an operator only calls others. Where it looks at an address itself, it is done with that when it returns.

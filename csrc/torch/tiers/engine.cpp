@@ -39,17 +39,22 @@ at::Tensor pinned_like(const at::Tensor& tensor, c10::DeviceType accelerator) {
   return at::empty_like(tensor, at::TensorOptions(c10::kCPU).pinned_memory(true));
 }
 
-void read_into(const lazy::ValuePtr& value, size_t offset, const c10::Storage& into) {
-  const Range part{offset, offset + into.nbytes()};
-  // An extent never changes, and the lock would make the writes of one thread wait for the reads of the other.
-  if (value->extent) return value->extent->read(into.mutable_data(), part.size(), value->misalignment + offset);
-  lazy::RecipeLock lock;
-  if (value->file) return value->file->read(into.mutable_data(), part.size(), value->file_offset + offset);
-  meter::Meter::leave_out(c10::kCPU, [&] {
-    const auto whole = part.size() == value->nbytes ? into : lazy::reserve(value->nbytes, part);
-    lazy::evaluate(value, part, whole, /*may_cache=*/false);
-    if (!whole.is_alias_of(into))
-      std::memcpy(into.mutable_data(), static_cast<const char*>(whole.data()) + offset, part.size());
+// Fills `into` with the packed runs, from their byte `first` on.
+void read_into(const lazy::ValuePtr& value, const Runs& runs, size_t first, const c10::Storage& into) {
+  runs.for_each({first, first + into.nbytes()}, [&](size_t offset, size_t at, size_t size) {
+    void* target = static_cast<char*>(into.mutable_data()) + at;
+    // An extent never changes, and the lock would make the writes of one thread wait for the reads of the other.
+    if (value->extent) return value->extent->read(target, size, value->misalignment + offset);
+    lazy::RecipeLock lock;
+    if (value->file) return value->file->read(target, size, value->file_offset + offset);
+    if (!value->step && value->bytes)
+      return void(std::memcpy(target, static_cast<const char*>(value->bytes.data()) + offset, size));
+    meter::Meter::leave_out(c10::kCPU, [&] {
+      const Range part{offset, offset + size};
+      const auto whole = size == value->nbytes ? into : lazy::reserve(value->nbytes, part);
+      lazy::evaluate(value, part, whole, /*may_cache=*/false);
+      if (!whole.is_alias_of(into)) std::memcpy(target, static_cast<const char*>(whole.data()) + offset, size);
+    });
   });
 }
 
@@ -69,11 +74,18 @@ size_t most_staged() { return std::clamp(pinned_share / kShareOverStaging, kLeas
 size_t chunk_bytes() { return std::min(most_staged() / kChunksInStaging, kLargestChunk); }
 
 // Earlier writes of the home are waited for, so that the latest one stands for all.
-void write_in_background(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after, bool is_host_only) {
-  auto write = [=, earlier = home.written, extent = home.value->extent, start = home.value->misalignment + offset] {
+void write_in_background(Stored& home, const Runs& runs, size_t first, const c10::Storage& bytes, Transfers after,
+                         bool is_host_only) {
+  auto write = [=, earlier = home.written, extent = home.value->extent,
+                pinned = home.value->extent ? c10::Storage() : home.value->bytes, start = home.value->misalignment] {
     earlier.wait();
     for (const auto& transfer : after) transfer.order_before_unless_failed(current_stream(c10::kCPU));
-    return extent->write(bytes.data(), bytes.nbytes(), start), Transfer();
+    runs.for_each({first, first + bytes.nbytes()}, [&](size_t offset, size_t at, size_t size) {
+      const void* source = static_cast<const char*>(bytes.data()) + at;
+      if (extent) return extent->write(source, size, start + offset);
+      std::memcpy(static_cast<char*>(pinned.mutable_data()) + offset, source, size);
+    });
+    return Transfer();
   };
   home.written = Transfer::in_background(Transfer::kWriting, write, is_host_only);
 }
@@ -154,14 +166,14 @@ Transfer Engine::copy(const c10::Storage& from, size_t from_offset, const c10::S
 }
 
 // On the reading thread. A recipe is evaluated whole, since its parts may each need all of its steps.
-Transfer Engine::stage_and_upload(const lazy::ValuePtr& value, size_t offset, const c10::Storage& into,
+Transfer Engine::stage_and_upload(const lazy::ValuePtr& value, const Runs& runs, const c10::Storage& into,
                                   const Transfers& after) {
   const size_t nbytes = into.nbytes(), chunk = value->step ? nbytes : chunk_bytes();
   Transfer upload;
   try {
     for (size_t done = 0; done < nbytes; done += chunk) {
       const auto staged = for_reads_.take(std::min(chunk, nbytes - done), most_staged());
-      read_into(value, offset + done, staged);
+      read_into(value, runs, done, staged);
       upload = copy(staged, 0, into, done, staged.nbytes(), done == 0 ? after : Transfers());
       for_reads_.note_use(upload, staged.nbytes());
     }
@@ -173,34 +185,35 @@ Transfer Engine::stage_and_upload(const lazy::ValuePtr& value, size_t offset, co
 }
 
 // The calling thread waits only when the disk is behind by all of the staging.
-Transfer Engine::download_and_write(Stored& home, size_t offset, const c10::Storage& bytes, const Transfers& after) {
+Transfer Engine::download_and_write(Stored& home, const Runs& runs, const c10::Storage& bytes, const Transfers& after) {
   Transfer download;
   for (size_t done = 0, chunk = chunk_bytes(); done < bytes.nbytes(); done += chunk) {
     const auto staged = for_writes_.take(std::min(chunk, bytes.nbytes() - done), most_staged());
     download = copy(bytes, done, staged, 0, staged.nbytes(), done == 0 ? after : Transfers());
-    write_in_background(home, offset + done, staged, {download}, /*is_host_only=*/false);
+    write_in_background(home, runs, done, staged, {download}, /*is_host_only=*/false);
     for_writes_.note_use(home.written, staged.nbytes());
   }
   return download;
 }
 
-Transfer Engine::fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, size_t offset) {
+Transfer Engine::fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, const Runs& runs) {
   if (pretends_) return {};
   const auto& value = from.value;
   if (is_cpu()) {
-    auto read = [=] { return wait_for(after), from.written.wait(), read_into(value, offset, into), Transfer(); };
+    auto read = [=] { return wait_for(after), from.written.wait(), read_into(value, runs, 0, into), Transfer(); };
     return urgent ? read() : Transfer::in_background(Transfer::kReading, read, /*is_host_only=*/true);
   }
-  // With no step, `bytes` is the value itself and not a cache entry, so it needs no lock.
-  if (!value->step && value->bytes) {
+  // With no step, `bytes` is the value itself and not a cache entry, so it needs no lock. Several runs are gathered
+  // on the host, since a copy for each would take longer to launch than to run.
+  if (!value->step && value->bytes && runs.is_one()) {
     from.written.order_before(upload_);
-    return copy(value->bytes, offset, into, 0, into.nbytes(), after);
+    return copy(value->bytes, runs.offset, into, 0, into.nbytes(), after);
   }
   return Transfer::in_background(
       Transfer::kReading,
       [=, this] {
         from.written.wait();
-        return stage_and_upload(value, offset, into, after);
+        return stage_and_upload(value, runs, into, after);
       },
       /*is_host_only=*/false);
 }
@@ -224,16 +237,18 @@ Stored Engine::new_home(size_t nbytes, size_t misalignment, const std::string& f
   return {value};
 }
 
-Transfer Engine::store_part(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after) {
+Transfer Engine::store_part(Stored& home, const Runs& runs, const c10::Storage& bytes, Transfers after) {
   if (pretends_) return {};
   const auto& pinned = home.value->bytes;
+  const bool is_direct = pinned && runs.is_one();
+  if (is_direct) home.written.wait_for_host();  // For an earlier part that was scattered.
   if (!bytes.device().is_cpu())
-    return pinned ? home.written = copy(bytes, 0, pinned, offset, bytes.nbytes(), after)
-                  : download_and_write(home, offset, bytes, after);
-  if (pinned) {
-    std::memcpy(static_cast<char*>(pinned.mutable_data()) + offset, bytes.data(), bytes.nbytes());
+    return is_direct ? home.written = copy(bytes, 0, pinned, runs.offset, bytes.nbytes(), after)
+                     : download_and_write(home, runs, bytes, after);
+  if (is_direct) {
+    std::memcpy(static_cast<char*>(pinned.mutable_data()) + runs.offset, bytes.data(), bytes.nbytes());
   } else {
-    write_in_background(home, offset, bytes, std::move(after), /*is_host_only=*/is_cpu());
+    write_in_background(home, runs, 0, bytes, std::move(after), /*is_host_only=*/is_cpu());
   }
   return home.written;
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "torch/lazy/recipe.h"
+#include "torch/part.h"
 #include "torch/tiers/staging.h"
 
 namespace memkit::tiers {
@@ -34,15 +35,15 @@ class Engine {
 
   // Storages, under `locks::residency`. These start once `after` has ended, whether it has failed or not.
 
-  // Fills `into` from `offset` on. With `urgent`, the caller has nothing else to do meanwhile.
-  Transfer fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, size_t offset = 0);
+  // Fills `into` from the runs. With `urgent`, the caller has nothing else to do meanwhile.
+  Transfer fetch(const Stored& from, const c10::Storage& into, Transfers after, bool urgent, const Runs& runs = {});
   // Replaces `home` by a new one, or reuses its pinned memory if nothing else can see that. This and `store_part`
   // return the copy that needs `bytes`. On the way from an accelerator to a file, that ends before the home is written.
   Transfer store(Stored& home, const c10::Storage& bytes, Transfers after, const std::string& folder);
   // For an accelerator, pinned memory while that keeps to its share. Otherwise a file, by default in the scratch
   // folder.
   Stored new_home(size_t nbytes, size_t misalignment, const std::string& folder);
-  Transfer store_part(Stored& home, size_t offset, const c10::Storage& bytes, Transfers after);
+  Transfer store_part(Stored& home, const Runs& runs, const c10::Storage& bytes, Transfers after);
 
   // On the CPU, a large value in a scratch file needs no copy: its pages are mapped. The transfer reads them in.
   bool can_map(const Stored& home) const;
@@ -70,9 +71,9 @@ class Engine {
   at::Tensor as_one_pinned_block(const at::Tensor& tensor) const;
   Transfer copy(const c10::Storage& from, size_t from_offset, const c10::Storage& to, size_t to_offset, size_t nbytes,
                 const Transfers& after) const;
-  Transfer stage_and_upload(const lazy::ValuePtr& value, size_t offset, const c10::Storage& into,
+  Transfer stage_and_upload(const lazy::ValuePtr& value, const Runs& runs, const c10::Storage& into,
                             const Transfers& after);
-  Transfer download_and_write(Stored& home, size_t offset, const c10::Storage& bytes, const Transfers& after);
+  Transfer download_and_write(Stored& home, const Runs& runs, const c10::Storage& bytes, const Transfers& after);
 
   const c10::Stream upload_, download_;
   const bool pretends_;

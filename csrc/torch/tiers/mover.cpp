@@ -21,20 +21,20 @@ Transfers uses_of(const Buffer& buffer) {
 Mover::Mover(c10::Device device, std::string folder)
     : device_(device), folder_(std::move(folder)), is_dry_(dry_run::intercepts_this_thread()) {}
 
-void Mover::allocate(Buffer& buffer, size_t nbytes, size_t offset) {
+void Mover::allocate(Buffer& buffer, size_t nbytes, const Runs& runs) {
   if (is_dry_) {
     const auto placeholder = dry_run::make({int64_t(nbytes)}, {1}, c10::kByte, device_);
     dry_run::add_flags(placeholder, dry_run::kMadeUp);
     buffer.resident = placeholder.storage();
   } else {
-    const size_t start = device_.is_cpu() ? (misalignment(buffer) + offset) % 64 : 0;
+    const size_t start = runs.is_one() ? (misalignment(buffer) + runs.offset) % lazy::alignment_on(device_) : 0;
     buffer.resident = lazy::allocate(nbytes, device_, nullptr, start);
   }
   buffer.owner = current_stream(device_);
 }
 
-void Mover::fetch(Buffer& buffer, bool urgent, size_t offset) {
-  buffer.arrival = engine().fetch(buffer.home, buffer.resident, uses_of(buffer), urgent, offset);
+void Mover::fetch(Buffer& buffer, bool urgent, const Runs& runs) {
+  buffer.arrival = engine().fetch(buffer.home, buffer.resident, uses_of(buffer), urgent, runs);
   if (buffer.home.value->bytes) buffer.home.read = buffer.arrival;
   moved_bytes_ += buffer.resident.nbytes();
 }
@@ -69,8 +69,8 @@ void Mover::write_back(Buffer& buffer) {
   buffer.is_dirty = false;
 }
 
-void Mover::write_part(Buffer& buffer, Stored& home, size_t offset) {
-  buffer.departure = engine().store_part(home, offset, buffer.resident, uses_of(buffer));
+void Mover::write_part(Buffer& buffer, Stored& home, const Runs& runs) {
+  buffer.departure = engine().store_part(home, runs, buffer.resident, uses_of(buffer));
   count_write(buffer, home);
 }
 

@@ -31,10 +31,10 @@ class Mover {
   void set_folder(std::string folder) { folder_ = std::move(folder); }
   Engine& engine() const { return is_dry_ ? Engine::pretending() : Engine::of(device_); }
 
-  // Gives the buffer memory of its own, on the current stream. It may stand for a part of its home, from `offset` on.
-  void allocate(Buffer& buffer, size_t nbytes, size_t offset = 0);
+  // Gives the buffer memory of its own, on the current stream. It may stand for some runs of its home.
+  void allocate(Buffer& buffer, size_t nbytes, const Runs& runs = {});
   // Starts filling the buffer's memory from its home, once what is queued on the current stream has run.
-  void fetch(Buffer& buffer, bool urgent, size_t offset = 0);
+  void fetch(Buffer& buffer, bool urgent, const Runs& runs = {});
   // Takes the place of `allocate` and `fetch`, if `engine().can_map` the buffer's home.
   void map(Buffer& buffer, bool urgent);
   // Must come before `stream` reads or writes the buffer.
@@ -42,7 +42,7 @@ class Mover {
   // Starts copying the buffer to a new home. It stays resident.
   void write_back(Buffer& buffer);
   // Starts copying the buffer to a part of a home that has been made for it.
-  void write_part(Buffer& buffer, Stored& home, size_t offset);
+  void write_part(Buffer& buffer, Stored& home, const Runs& runs);
   // Gives up the buffer's memory. While a copy still uses that memory, it is leaving.
   void release(Buffer& buffer);
   // Frees what is leaving until at most `nbytes` are left. The streams wait for the copies, and on the CPU the host.
