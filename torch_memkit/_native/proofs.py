@@ -41,8 +41,7 @@ def _processor(device: torch.device) -> object:
 
 def _cudnn_version() -> int | None:
     """Its parts are loaded as they are needed, so the mapped libraries would differ from one moment to the next."""
-    version: int | None = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
-    return version
+    return torch.backends.cudnn.version()
 
 
 def _libraries() -> list[tuple[bytes, int, int]]:

@@ -76,6 +76,8 @@ std::optional<double> cost_of(const Tiling& tiling, const Tile& tile) {
   }
   if (runs * (split.reads_each_element == Split::kOften ? kShortestRunIfReadOften : kShortestRun) > bytes)
     return std::nullopt;
+  // A kernel that copies its operands does so for each tile, also where a tile is kept for the next.
+  for (const auto& part : tile.operands) bytes += double(split.workspace_factor) * tiling.count() * part.nbytes();
   // Results mostly have their outer dimensions first, so where the operands do not care, an earlier axis is better.
   double lateness = 0;
   for (size_t axis = 0; axis < split.axes.size(); ++axis) lateness += axis * (tiling.borders[axis].size() - 2);
