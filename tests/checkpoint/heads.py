@@ -38,6 +38,11 @@ def preference(logits):
     return -functional.logsigmoid(chosen[:2] - chosen[2:]).mean()
 
 
+def sequence_by_sequence(logits):
+    pairs = zip(logits[:, :-1] / 0.8, labels_for(logits)[:, 1:, None].clamp(min=0), strict=True)
+    return torch.stack([scores.log_softmax(-1).gather(-1, chosen) for scores, chosen in pairs]).mean()
+
+
 LOSSES = {
     "mean": cross_entropy(),
     "sum": cross_entropy(reduction="sum"),
@@ -45,7 +50,7 @@ LOSSES = {
     "class weights": cross_entropy(weight=torch.linspace(0.5, 2, VOCABULARY)),
     "label smoothing": cross_entropy(label_smoothing=0.1),
     "scaled and capped": lambda logits: cross_entropy()(torch.tanh(logits * 0.7 / 30) * 30),
-    **{function.__name__: function for function in (shifted, unpadded, preference)},
+    **{function.__name__: function for function in (shifted, unpadded, preference, sequence_by_sequence)},
 }
 
 

@@ -39,7 +39,7 @@ def _processor(device: torch.device) -> object:
     return card.name, card.major, card.minor, card.multi_processor_count, _cudnn_version()
 
 
-def _cudnn_version() -> int | None:
+def _cudnn_version() -> object:
     """Its parts are loaded as they are needed, so the mapped libraries would differ from one moment to the next."""
     return torch.backends.cudnn.version()
 

@@ -28,6 +28,13 @@ at::Tensor select_rows(const at::Tensor& tensor, const Rows& rows) {
 
 }  // namespace
 
+void Matrix::add_sources_of(const MatrixPtr& input) {
+  auto its_sources = input->sources;
+  if (auto logits = std::dynamic_pointer_cast<Logits>(input)) its_sources.push_back(logits);
+  for (const auto& logits : its_sources)
+    if (!std::ranges::count(sources, logits)) sources.push_back(logits);
+}
+
 RowByRow::RowByRow(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, const View& like)
     : call(op, arguments, like.matrix->device.type()) {
   rows = like.rows.size(), device = like.matrix->device, folder = like.matrix->folder;
@@ -42,10 +49,7 @@ RowByRow::RowByRow(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arg
 }
 
 void RowByRow::add(size_t argument, View view) {
-  auto its_sources = view.matrix->sources;
-  if (auto logits = std::dynamic_pointer_cast<Logits>(view.matrix)) its_sources.push_back(logits);
-  for (const auto& logits : its_sources)
-    if (!std::ranges::count(sources, logits)) sources.push_back(logits);
+  add_sources_of(view.matrix);
   for (int64_t row = 0; row < rows; ++row)
     source_rows[row] = std::min(source_rows[row], view.matrix->source_rows[view.rows[row]]);
   views_.emplace_back(argument, std::move(view));
@@ -113,6 +117,27 @@ at::Tensor Padded::read(const Rows& wanted) const {
   for (size_t row = 0, next = 0; row < wanted.size(); ++row)
     if (places[wanted[row]] >= 0) tile[row].narrow(0, first_column, view->columns).copy_(found[next++]);
   return tile;
+}
+
+void Stacked::add(View view) {
+  const auto& inner = *view.matrix;
+  columns = view.columns, dtype = inner.dtype, device = inner.device, folder = inner.folder;
+  add_sources_of(view.matrix);
+  for (int64_t row : view.rows) source_rows.push_back(inner.source_rows[row]);
+  ends_.push_back(rows += view.rows.size());
+  views_.push_back(std::move(view));
+}
+
+at::Tensor Stacked::read(const Rows& wanted) const {
+  std::vector<at::Tensor> parts;
+  for (auto row = wanted.begin(); row != wanted.end();) {
+    const size_t index = std::ranges::upper_bound(ends_, *row) - ends_.begin();
+    const int64_t first = ends_[index] - views_[index].rows.size();
+    Rows own;
+    for (; row != wanted.end() && first <= *row && *row < ends_[index]; ++row) own.push_back(*row - first);
+    parts.push_back(views_[index].read(own));
+  }
+  return parts.size() == 1 ? parts[0].contiguous() : at::cat(parts);
 }
 
 }  // namespace memkit::pieces

@@ -47,4 +47,15 @@ class Padded final : public Matrix {
   int64_t first_column = 0;
 };
 
+// The rows of several views, one after another, as in the gradient of a loop over a batch's sequences.
+class Stacked final : public Matrix {
+ public:
+  void add(View view);
+  at::Tensor read(const Rows& wanted) const override;
+
+ private:
+  std::vector<View> views_;
+  Rows ends_;  // Of each view's rows.
+};
+
 }  // namespace memkit::pieces

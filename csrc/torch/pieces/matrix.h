@@ -37,6 +37,8 @@ class Matrix {
   // The many that one product takes.
   static Blocks blocks_of(int64_t length) { return {length, std::max<int64_t>(length / 8, 64)}; }
 
+  void add_sources_of(const std::shared_ptr<Matrix>& input);
+
   int64_t rows = 0, columns = 0;
   c10::ScalarType dtype{};
   c10::Device device = c10::kCPU;

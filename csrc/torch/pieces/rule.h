@@ -30,6 +30,7 @@ class Rule {
   bool rounds_alike(const RowByRow& matrix, bool into_real) const;
   Results reduced() const;
   Results padded() const;
+  Results stacked() const;
 
   // targets.cpp: the losses that pick a column of each row, and their gradients.
   bool has_targets() const;

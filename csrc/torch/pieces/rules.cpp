@@ -19,6 +19,7 @@ Results Rule::apply() {
   auto has = [&](const char* fact) { return ops::listed(fact, name) != ops::Listed::kNo; };
   if (std::ranges::any_of(op_.schema().arguments(), &c10::Argument::is_out)) return {};
   if (name.name == "aten::mm") return product();
+  if (name.name == "aten::stack" || name.name == "aten::cat") return stacked();
   for (size_t i = 0; i < arguments_.size() && !like_.defined(); ++i)
     if (arguments_[i].isTensor() && matrix_of(tensor(i))) like_ = tensor(i);
   if (!like_.defined() || !(view_ = View::of(like_))) return {};
@@ -155,8 +156,7 @@ Results Rule::padded() const {
   const auto& inner = *view_->matrix;
   matrix->columns = sizes.back(), matrix->rows = c10::multiply_integers(sizes) / sizes.back();
   matrix->dtype = inner.dtype, matrix->device = inner.device, matrix->folder = inner.folder;
-  matrix->sources = inner.sources;
-  if (auto logits = std::dynamic_pointer_cast<Logits>(view_->matrix)) matrix->sources.push_back(logits);
+  matrix->add_sources_of(view_->matrix);
   ops::BareKernels on_the_host;
   auto kept = at::arange(matrix->rows, c10::kLong).view(with_last(sizes, {}));
   if (dim + 1 < int64_t(sizes.size())) {
@@ -173,6 +173,25 @@ Results Rule::padded() const {
     matrix->places[place] = row, matrix->source_rows[place] = inner.source_rows[view_->rows[row]];
   }
   matrix->view = view_;
+  return {{tensor_of(matrix, sizes)}};
+}
+
+Results Rule::stacked() const {
+  if (!argument("dim").isInt() || argument("dim").toInt() != 0) return {};
+  const auto parts = arguments_[0].toTensorVector();
+  const bool adds_a_dim = op_.operator_name().name == "aten::stack";
+  const auto row_sizes = [&](const at::Tensor& part) { return part.sizes().slice(!adds_a_dim); };
+  const auto matrix = std::make_shared<Stacked>();
+  for (const auto& part : parts) {
+    auto view = View::of(part);
+    // With four dimensions, the result might have its channels last.
+    if (!view || part.dim() + adds_a_dim < 2 || part.dim() + adds_a_dim > 3 || row_sizes(part) != row_sizes(parts[0]) ||
+        part.dtype() != parts[0].dtype() || part.device() != parts[0].device())
+      return {};
+    matrix->add(std::move(*view));
+  }
+  auto sizes = row_sizes(parts[0]).vec();
+  sizes.insert(sizes.begin(), matrix->rows * matrix->columns / c10::multiply_integers(sizes));
   return {{tensor_of(matrix, sizes)}};
 }
 

@@ -97,6 +97,8 @@ Drafts pointwise(Draft draft) {
       axis.multiple = at::get_num_threads();
   }
   if (has_tails) draft.allows = &loops_as_the_whole;
+  // A GPU has other code for packed tiles than for a whole with gaps, and its compiler may fuse other operations there.
+  draft.needs_proof |= !first.is_cpu() && !draft.is("moves_elements") && tails_of(draft.op) != Tails::kNowhere;
   return {std::move(draft)};
 }
 
