@@ -63,6 +63,10 @@ class BeforeHostAllocation {
 
  protected:
   ~BeforeHostAllocation();
+  // Passes the request on to the one that this one hides, if any.
+  void ask_outer(size_t nbytes, Giving giving) const {
+    if (outer_) outer_->make_room(nbytes, giving);
+  }
 
  private:
   BeforeHostAllocation* outer_;

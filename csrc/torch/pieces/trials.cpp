@@ -37,12 +37,16 @@ class Borrowing final : meter::Payer, meter::BeforeHostAllocation {
   Borrowing(c10::Device device, const std::string& folder) : device_(device), folder_(folder) {}
 
  private:
-  void make_room(size_t, meter::Giving) override {}
+  // A pass gives up for borrowed pages only what no plan counts on, and `borrow_pages` asks for that.
+  void make_room(size_t nbytes, meter::Giving giving) override {
+    if (!device_.is_cpu() || nbytes < kSmallestBorrowed || giving == meter::Giving::kUnplanned)
+      ask_outer(nbytes, giving);
+  }
 
   meter::Loan reserve(c10::Device device, size_t nbytes) override {
     if (device != device_ || nbytes < kSmallestBorrowed) return {};
     if (device.is_cpu()) {
-      give_way(device, std::min(nbytes, 2 * BorrowedPages::kMostResident));
+      give_way(device, nbytes);
       const auto pages = tiers::Engine::borrow_pages(nbytes, 0, folder_);
       return {pages.mutable_data(), [pages](void*) {}};
     }
@@ -85,8 +89,6 @@ std::string describe(const split::Tiling& tiling) {
 at::Tensor borrow_like(const at::Tensor& tensor, const std::string& folder) {
   auto geometry = Geometry::of(tensor);
   geometry.offset = 0;
-  if (tensor.is_cpu() && geometry.footprint().end >= kSmallestBorrowed)
-    meter::make_room_on_this_thread(geometry.footprint().end, meter::Giving::kUnplanned);
   const Borrowing outside(tensor.device(), folder);
   return geometry.over(lazy::allocate(geometry.footprint().end, tensor.device(), nullptr, start_of(tensor)));
 }
