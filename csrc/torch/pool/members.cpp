@@ -52,7 +52,6 @@ c10::Storage Account::make_cell_of(const c10::Storage& real) {
   }
   const size_t misalignment = device_.is_cpu() ? lazy::misalignment_of(real) : 0;
   auto storage = lazy::LazyStorage::provided_by(Pool::of(device_), nbytes, device_, misalignment);
-  if (mover_.is_dry()) dry_run::add_flags(lazy::bytes_of(storage), dry_run::add_flags(lazy::bytes_of(real), 0));
   add_cell_over(storage, real);
   return storage;
 }
@@ -63,6 +62,7 @@ void Account::adopt(lazy::LazyStorage& storage, const c10::Storage& real) {
 }
 
 void Account::add_cell_over(const c10::Storage& storage, const c10::Storage& real) {
+  if (mover_.is_dry()) dry_run::add_flags(lazy::bytes_of(storage), dry_run::add_flags(lazy::bytes_of(real), 0));
   if (const auto home = overflow_.home_of(real)) {
     const auto cell = add_cell(storage, {.home = *home});
     cell->is_metered = meter::Meter::rename(device_, block_of(real), cell.get());
