@@ -78,7 +78,9 @@ void Mover::release(Buffer& buffer) {
   if (!buffer.resident) return;
   // Once the host's part of the arrival is done, whatever comes next for this memory can be queued behind the rest.
   buffer.arrival.wait_for_host();
-  const auto owner = buffer.owner.value_or(current_stream(device_));
+  // What is left of a dry run may die after its made-up GPU has gone.
+  const auto owner =
+      buffer.owner.value_or(is_dry_ ? c10::Stream(c10::Stream::DEFAULT, device_) : current_stream(device_));
   for (auto stream : buffer.other_streams) Transfer::end_of(stream).order_before(owner);
   if (buffer.has_arrived) buffer.arrival = {};
   // `record_stream` would do, but it keeps a block from reuse until the host learns that the copy has ended.
