@@ -5,6 +5,9 @@
 
 namespace memkit {
 
+// A GPU's kernel may sum in an order that depends on its operands' addresses, modulo this.
+inline constexpr int64_t kWidestLoadBytes = 16;
+
 // Indices along one dimension.
 struct Interval {
   int64_t first, count;

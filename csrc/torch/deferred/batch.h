@@ -1,13 +1,12 @@
-// An optimizer makes many passes over its tensors, and each would move them all. So pointwise operators on state are
-// put off. Those that share a cell form a batch, which runs when one of its cells is next needed: in the next forward
-// pass, as a rule. Each cell then moves once, and one that has died by then, such as a clipped gradient or a temporary,
-// is never written back. All of this needs a `pool::Lock`.
+// An optimizer makes many passes over its tensors, and each would move them all. So would a chain of operators that are
+// too large for the budget. Such pointwise operators are put off, as steps of the deferred graph. Those that share a
+// cell form a batch, which runs when one of its cells is next needed: for state, in the next forward pass as a rule.
+// Each cell then moves once, and one that has died by then, such as a clipped gradient or a temporary, is never written
+// back. All of this needs a `pool::Lock`.
 #pragma once
 
-#include <deque>
-
 #include "core/forks.h"
-#include "torch/ops/captured_call.h"
+#include "torch/lazy/evaluate.h"
 #include "torch/pool/account.h"
 #include "torch/pool/source.h"
 #include "torch/split/loops.h"
@@ -17,26 +16,31 @@ namespace memkit::deferred {
 using pool::CellPtr;
 using split::Tails;
 
-class Batch final : public pool::Source {
+class Batch final : public pool::Source, public std::enable_shared_from_this<Batch> {
  public:
-  struct Operand {
-    std::optional<ops::Position> position;  // None for the result.
-    CellPtr cell;
-    at::Tensor plain;  // A flat tensor, in the place of a cell. With one of these, the batch runs at once.
-    c10::ScalarType dtype;
-    bool reads, writes;
-  };
-  struct Step {
-    ops::CapturedCall call;
-    std::vector<Operand> operands;
+  // All values of one tensor lie in the same memory, each over the one before.
+  struct Place final : lazy::Keeper {
+    lazy::Window window(Range) override { return memory; }
 
-    // Runs it on the flat tensors that `tensor_of` gives, and returns its result, if it makes one.
-    at::Tensor run(c10::function_ref<at::Tensor(const Operand&)> tensor_of) const;
+    lazy::Window memory;  // A cell has that only while the batch runs.
+  };
+  struct Member {
+    CellPtr cell;  // Null for a plain tensor. With one of those, the batch must run at once.
+    std::shared_ptr<Place> place;
+    lazy::ValuePtr latest, before_latest{};
   };
 
   Batch(std::shared_ptr<pool::Account> account, int64_t numel, Tails tails);
 
+  // Takes over all of the other batch.
+  void absorb(Batch& other);
+  // The cell joins the batch if it is new to it. It must be in no other.
+  Member& member_for(const CellPtr& cell);
+  Member& add_plain(const at::Tensor& tensor);
+
   void run() override;
+  // For a step with a plain tensor, which may change once the operator has returned.
+  void run_or_forget_the_last_step();
   void notice_death() override;
   bool needs_tiles() const override;
 
@@ -46,10 +50,19 @@ class Batch final : public pool::Source {
   const c10::Stream stream;
   const uint64_t process = forks::process();
   Tails tails;
-  std::deque<Step> steps;
-  std::vector<CellPtr> cells;
+  std::vector<lazy::ValuePtr> steps;
+  std::vector<Member> members;
+  int64_t temporary_itemsize = 0;  // The most that a step's kernel allocates for each element.
 
  private:
+  struct Access {
+    const Member& member;
+    bool reads, writes;
+  };
+
+  Member& add_member(CellPtr cell, size_t nbytes);
+  lazy::Evaluation evaluation_of(Interval elements) const;
+  std::vector<Access> cells_used_by(const lazy::Evaluation& evaluation) const;
   void run_whole();
   void run_in_tiles();
   void end();

@@ -93,7 +93,7 @@ bool run_in_blocks(pool::Account& account, const lazy::Call& call) {
     const pool::Claim two_blocks(cell->account, 2 * blocks.largest() * row_bytes);
     auto ports = pieces::ports_of_tensors(tiling->split);
     ports.back() = std::make_unique<pieces::HomePort>(account, cell->buffer.home, /*reads=*/true, nullptr);
-    const auto result = pieces::run_split(*tiling, ports);
+    const auto result = pieces::run_split(*tiling, ports)[0];
     torch::jit::drop(below.stack, below.op.schema().arguments().size());
     below.stack.emplace_back(result);
   });

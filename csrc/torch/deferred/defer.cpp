@@ -1,6 +1,5 @@
 // Adding an operator to a batch.
 #include <ATen/ops/ones.h>
-#include <c10/util/ScopeExit.h>
 
 #include "torch/deferred/batch.h"
 #include "torch/deferred/take_over.h"
@@ -35,6 +34,14 @@ bool keeps_its_layout(const lazy::Call& call, c10::Device device) {
   return true;
 }
 
+// One that has as many elements as the batch.
+struct Operand {
+  ops::Position position;
+  at::Tensor tensor;
+  CellPtr cell;
+  bool reads, writes;
+};
+
 struct Trial {
   at::Tensor result;
   std::vector<std::pair<ops::Position, at::Tensor>> operands;
@@ -42,15 +49,18 @@ struct Trial {
 
 // For the step's errors, the type of its result, and the writes that it counts in each operand's version. Torch counts
 // those in another place for each kind of operator, so the trial passes through autograd as far as the caller would.
-Trial try_on_one_element(const Batch::Step& step, c10::Device device, c10::DispatchKeySet callers_excluded_keys) {
+Trial try_on_one_element(const ops::CapturedCall& call, c10::ArrayRef<Operand> operands,
+                         c10::DispatchKeySet callers_excluded_keys) {
   Trial trial;
-  for (const auto& operand : step.operands)
-    trial.operands.emplace_back(*operand.position, at::ones({1}, at::TensorOptions(operand.dtype).device(device)));
+  auto stack = ops::copy_arguments(call.arguments);
+  for (const auto& operand : operands)
+    ops::put(stack, operand.position,
+             trial.operands.emplace_back(operand.position, at::ones({1}, operand.tensor.options())).second);
   auto keys = c10::impl::tls_local_dispatch_key_set();
   keys.excluded_ = keys.excluded_ - (c10::autograd_dispatch_keyset_with_ADInplaceOrView - callers_excluded_keys);
   c10::impl::ForceDispatchKeyGuard through_autograd(keys);
-  trial.result =
-      step.run([&](const Batch::Operand& operand) { return trial.operands[&operand - &step.operands[0]].second; });
+  call.run(stack);
+  ops::for_each_tensor(stack, [&](const at::Tensor& tensor, ops::Position) { trial.result = tensor; });
   return trial;
 }
 
@@ -65,6 +75,52 @@ void count_writes(const lazy::Call& call, const Trial& trial) {
 at::Tensor copy_of_scalar(const at::Tensor& tensor) {
   const pool::Lease lease({{pool::cell_of(tensor)}});
   return (tensor.dim() ? tensor.view(1) : tensor).clone();
+}
+
+// The batch of all that the operands wait for. Those that could not run with it have run.
+std::shared_ptr<Batch> joint_batch(pool::Account& account, c10::ArrayRef<Operand> operands, int64_t numel,
+                                   Tails tails) {
+  auto batch = std::make_shared<Batch>(account.shared_from_this(), numel, tails);
+  auto can_join = [&](const Batch& other) {
+    return other.numel == batch->numel && other.threads == batch->threads && other.stream == batch->stream &&
+           other.process == batch->process && other.steps.size() < kMostSteps &&
+           (other.tails == batch->tails || other.tails == Tails::kNowhere || batch->tails == Tails::kNowhere);
+  };
+  for (const auto& operand : operands) {
+    const auto other = operand.cell && (operand.reads || operand.writes) ? batch_of(*operand.cell) : nullptr;
+    if (other && other != batch) can_join(*other) ? batch->absorb(*other) : other->run();
+  }
+  return batch;
+}
+
+// Its target is the result if there is one, and otherwise the first operand that it writes.
+void add_step(Batch& batch, ops::CapturedCall call, c10::ArrayRef<Operand> operands, const at::Tensor& result) {
+  auto flat = [&](const at::Tensor& tensor) { return Geometry::contiguous({batch.numel}, tensor.scalar_type()); };
+  const Operand* target = result.defined() ? nullptr : std::ranges::find_if(operands, &Operand::writes);
+  const at::Tensor& written = target ? target->tensor : result;
+  lazy::Step step{std::move(call), flat(written)};
+  step.sliceable = true;  // The batch cuts where its operators' tails allow.
+  if (target) step.written = target->position, step.overwrites = !target->reads;
+  // Its kernel may allocate a result, and a copy of an operand in another type.
+  int64_t itemsize = written.itemsize();
+  bool has_other_type = false;
+  for (const auto& operand : operands) {
+    itemsize = std::max<int64_t>(itemsize, operand.tensor.itemsize());
+    has_other_type |= operand.tensor.dtype() != written.dtype();
+    if (&operand == target) continue;
+    auto& source =
+        step.sources.emplace_back(lazy::Source{operand.position, nullptr, flat(operand.tensor), operand.writes});
+    if (operand.reads || operand.writes)
+      source.value = (operand.cell ? batch.member_for(operand.cell) : batch.add_plain(operand.tensor)).latest;
+  }
+  batch.temporary_itemsize = std::max(batch.temporary_itemsize, (!target + has_other_type) * itemsize);
+  const auto cell = pool::cell_of(written);
+  auto& member = cell ? batch.member_for(cell) : batch.add_plain(written);
+  const auto value = std::make_shared<lazy::Value>(member.latest->nbytes, member.latest->device);
+  if (!step.overwrites) value->previous = member.latest;
+  value->keeper = member.place, value->step = std::move(step);
+  member.before_latest = std::exchange(member.latest, value);
+  batch.steps.push_back(value);
 }
 
 }  // namespace
@@ -83,8 +139,9 @@ bool defer(pool::Account& account, const lazy::Call& call) {
 
   const auto callers_excluded_keys = c10::impl::tls_local_dispatch_key_set().excluded_;
   ops::BareKernels bare;
-  Batch::Step step{{call.op, call.arguments(), device.type()}, {}};
-  step.call.settings.grad = step.call.settings.autocast = false;
+  ops::CapturedCall captured(call.op, call.arguments(), device.type());
+  captured.settings.grad = captured.settings.autocast = false;
+  std::vector<Operand> operands;
   size_t bytes = 0;
   bool must_run_now = false;
   for (const auto& operand : call.operands) {
@@ -92,7 +149,7 @@ bool defer(pool::Account& account, const lazy::Call& call) {
     const auto cell = pool::cell_of(tensor);
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) continue;
     if (tensor.numel() == 1 && tensor.dim() <= model.dim() && !operand.written && !operand.has_recipe()) {
-      ops::put(step.call.arguments, operand.position, copy_of_scalar(tensor));
+      ops::put(captured.arguments, operand.position, copy_of_scalar(tensor));
       continue;
     }
     if (!lie_alike(tensor, model) || tensor.device() != device || operand.has_recipe() ||
@@ -100,61 +157,31 @@ bool defer(pool::Account& account, const lazy::Call& call) {
         (operand.written && !lazy::Call::may_write(tensor)))
       return false;
     const bool overwrites = operand.written && (facts.overwrites || call.op.schema().name() == "aten::_foreach_copy_");
-    step.operands.push_back({operand.position,
-                             cell,
-                             {},
-                             tensor.scalar_type(),
-                             !overwrites && !facts.reads_only_shapes,
-                             really_writes(call, operand)});
-    if (!cell) step.operands.back().plain = Geometry::of(tensor).elements(0, tensor.numel()).over(tensor.storage());
-    ops::put(step.call.arguments, operand.position, at::Tensor());
+    operands.push_back(
+        {operand.position, tensor, cell, !overwrites && !facts.reads_only_shapes, really_writes(call, operand)});
+    ops::put(captured.arguments, operand.position, at::Tensor());
     bytes += cell ? cell->size : 0;
     must_run_now |= !cell;
   }
   if (bytes == 0 || (must_run_now && int64_t(bytes) <= room_for_parts(account) && !facts.makes_results)) return false;
 
-  const auto trial = try_on_one_element(step, device, callers_excluded_keys);
-  if (facts.makes_results && trial.result.dim() != 1) return false;
+  const auto trial = try_on_one_element(captured, operands, callers_excluded_keys);
+  if (facts.makes_results ? trial.result.dim() != 1 : std::ranges::none_of(operands, &Operand::writes)) return false;
   for (const auto& operand : call.operands)
     if (really_writes(call, operand)) writes::announce(lazy::storage_of(operand.tensor));
 
-  auto batch = std::make_shared<Batch>(account.shared_from_this(), model.numel(), *tails);
-  auto can_join = [&](const Batch& other) {
-    return other.numel == batch->numel && other.threads == batch->threads && other.stream == batch->stream &&
-           other.process == batch->process && other.steps.size() < kMostSteps &&
-           (other.tails == batch->tails || other.tails == Tails::kNowhere || batch->tails == Tails::kNowhere);
-  };
-  for (const auto& operand : step.operands) {
-    if (!operand.cell || !operand.cell->source) continue;
-    if (!can_join(*batch_of(*operand.cell))) pool::catch_up(*operand.cell);
-    if (const auto other = batch_of(*operand.cell)) batch->tails = std::max(batch->tails, other->tails);
-  }
-
+  const auto batch = joint_batch(account, operands, model.numel(), *tails);
   at::Tensor result;
   if (facts.makes_results) {
     auto geometry = Geometry::of(model);
-    geometry.dtype = trial.result.scalar_type();
-    const auto storage = account.new_storage(model.numel() * geometry.itemsize());
-    step.operands.push_back({std::nullopt, pool::cell_of(storage), {}, geometry.dtype, false, true});
-    result = lazy::guarded_if_lazy(geometry.over(storage));
+    geometry.dtype = trial.result.scalar_type(), geometry.offset = 0;
+    result = lazy::guarded_if_lazy(geometry.over(account.new_storage(model.numel() * geometry.itemsize())));
+    pool::cell_of(result)->note_write();
   }
-  for (const auto& operand : step.operands) {
+  for (const auto& operand : operands)
     if (operand.cell && operand.writes) operand.cell->note_write();
-    if (!operand.cell || operand.cell->source == batch) continue;
-    const auto other = batch_of(*operand.cell);
-    if (other) std::ranges::move(other->steps, std::back_inserter(batch->steps));
-    for (const auto& cell : other ? other->cells : std::vector{operand.cell}) {
-      batch->cells.push_back(cell);
-      cell->source = batch;
-    }
-  }
-  batch->steps.push_back(std::move(step));
-  if (must_run_now) {
-    auto forget_the_step = c10::make_scope_exit([&] {
-      if (!batch->steps.empty()) batch->steps.pop_back();
-    });
-    batch->run();
-  }
+  add_step(*batch, std::move(captured), operands, result);
+  if (must_run_now) batch->run_or_forget_the_last_step();
 
   count_writes(call, trial);
   const auto& returns = call.op.schema().returns();

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "torch/deferred/streamed_cell.h"
 #include "torch/deferred/take_over.h"
 #include "torch/meter/meter.h"
 #include "torch/ops/facts.h"
@@ -23,8 +24,6 @@ using pool::CellPtr;
 using split::Split;
 using split::Tiling;
 
-// A smaller operand or result is always resident.
-constexpr int64_t kSmallestStreamed = 128 << 10;
 // Where no operand is fetched twice, larger tiles gain nothing. They only push other cells out, and miss the caches.
 constexpr int64_t kRoomThatIsEnough = 32 << 20;
 
@@ -53,7 +52,7 @@ bool can_write_in_tiles(const lazy::Call& call) {
     if (!is_written) continue;
     const auto cell = pool::cell_of(tensor);
     if (!lazy::Call::may_write(tensor) || !tensor.is_non_overlapping_and_dense() ||
-        (cell && int64_t(cell->size) >= kSmallestStreamed && !fills_its_storage(tensor)))
+        (cell && cell->size >= pool::kSmallestOutside && !fills_its_storage(tensor)))
       return false;
     for (const auto& other : call.operands)
       if (lazy::storage_of(other.tensor).unsafeGetStorageImpl() == lazy::storage_of(tensor).unsafeGetStorageImpl() &&
@@ -81,7 +80,8 @@ class Stage {
       if (cell->has_address_out()) pool::try_to_take_address_back(cell);
       auto writes_it = [&](const auto& operand) { return operand.written && pool::cell_of(operand.tensor) == cell; };
       const bool is_written = std::ranges::any_of(call.operands, writes_it);
-      keeps(cell) ? kept.push_back({cell, is_written}) : stream(cell, is_written);
+      keeps(cell) ? kept.push_back({cell, is_written})
+                  : void(streamed_.try_emplace(cell, cell, /*reads=*/true, is_written));
     }
     lease_.emplace(kept);
     int64_t claimed = 0;
@@ -91,10 +91,8 @@ class Stage {
         ports_.push_back(std::make_unique<pieces::TensorPort>(operand.tensor, operand.reads, operand.writes));
         continue;
       }
-      auto& [from, to] = found->second;
       claimed += tiling.operand_bytes(ports_.size());
-      ports_.push_back(
-          std::make_unique<pieces::HomePort>(*account_, from, operand.reads, operand.writes ? &to : nullptr));
+      ports_.push_back(found->second.port(operand.reads, operand.writes));
     }
     claim_.emplace(account_, claimed);
   }
@@ -106,7 +104,7 @@ class Stage {
     const auto uncut = pieces::run_split(tiling_, ports_, [&](size_t result, const Geometry& tiled) {
       const auto whole = split.result.value_or(tiled);
       const int64_t nbytes = whole.footprint().end;
-      if (nbytes < kSmallestStreamed || nbytes <= spare_) {
+      if (size_t(nbytes) < pool::kSmallestOutside || nbytes <= spare_) {
         spare_ -= nbytes;
         results[result] =
             at::empty_strided(whole.sizes, whole.strides, at::TensorOptions(whole.dtype).device(split.device()));
@@ -122,19 +120,10 @@ class Stage {
       if (!uncut[result].isNone()) results[result] = uncut[result];
     pool::Lock lock;
     for (auto& [result, made] : away) results[result] = tensor_over(made.first, std::move(made.second));
-    for (auto& [cell, homes] : streamed_) {
-      if (!homes.to.value) continue;
-      account_->evict(cell);  // Another thread may have fetched it ahead.
-      cell->buffer.home = std::move(homes.to);
-      cell->note_write();
-    }
+    for (auto& [cell, streamed] : streamed_) streamed.finish();
   }
 
  private:
-  struct Homes {
-    tiers::Stored from, to;
-  };
-
   bool keeps(const CellPtr& cell) {
     int64_t cost = cell->size;
     bool is_tiled = false;
@@ -145,21 +134,12 @@ class Stage {
       is_tiled = true;
       if (first.operands[i].runs.is_one()) cost -= tiling_.operand_bytes(i);  // Its tiles are views.
     }
-    const bool must_stay = !is_tiled || int64_t(cell->size) < kSmallestStreamed || cell->has_address_out() ||
+    const bool must_stay = !is_tiled || cell->size < pool::kSmallestOutside || cell->has_address_out() ||
                            cell->leases > 0 || cell->stand_in || cell->account != account_ ||
                            pool::has_other_memory(*cell);
     if (!must_stay && cost > (cell->place == Cell::Place::kResident ? std::max<int64_t>(spare_, 0) : 0)) return false;
     if (!cell->has_address_out()) spare_ -= cost;
     return true;
-  }
-
-  void stream(const CellPtr& cell, bool is_written) {
-    auto& mover = account_->mover();
-    account_->adviser().note_use(cell);
-    pool::evict_to_read_in_parts(cell);
-    auto& [from, to] = streamed_[cell];
-    from = cell->buffer.home;
-    if (is_written) to = mover.engine().new_home(cell->size, mover.misalignment(cell->buffer), mover.folder());
   }
 
   at::Tensor tensor_over(const Geometry& geometry, tiers::Stored home) const {
@@ -173,7 +153,7 @@ class Stage {
   const std::shared_ptr<pool::Account> account_;
   const Tiling& tiling_;
   int64_t spare_;
-  std::map<CellPtr, Homes> streamed_;
+  std::map<CellPtr, StreamedCell> streamed_;
   std::optional<pool::Lease> lease_;
   std::optional<pool::Claim> claim_;
   pieces::Ports ports_;
@@ -210,7 +190,7 @@ std::function<void()> plan_tiles(pool::Account& account, const lazy::Call& call)
     const auto cell = pool::cell_of(operand.tensor);
     if (cell ? cell->account.get() != &account : bool(lazy::LazyStorage::of(operand.tensor))) return nullptr;
     // A tensor without dimensions stays among the arguments, so all of its cell would have to be resident.
-    if (cell && operand.tensor.dim() == 0 && int64_t(cell->size) >= kSmallestStreamed) return nullptr;
+    if (cell && operand.tensor.dim() == 0 && cell->size >= pool::kSmallestOutside) return nullptr;
     if (!cell || std::ranges::count(cells, cell.get()) || cell->place == Cell::Place::kExposed) continue;
     cells.push_back(cell.get());
     cell_bytes += cell->size;
@@ -218,7 +198,7 @@ std::function<void()> plan_tiles(pool::Account& account, const lazy::Call& call)
   const auto scope = pool::Scope::current();
   if (!overflow.is_needed_for(cell_bytes * Split::most_growth(call.op)) || ops::facts_of(call.op).reads_only_shapes ||
       (scope && scope.get() != &account) || meter::Meter::leaving_out_depth() > 0 || call.is_under_dispatch_mode() ||
-      ops::Substitute::is_waiting())
+      ops::Substitute::is_waiting() || ops::only_calls_others(call.op))
     return nullptr;
 
   auto splits = Split::of(call.op, call.arguments());

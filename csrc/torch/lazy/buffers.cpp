@@ -46,10 +46,10 @@ c10::Storage reserve(size_t nbytes, Range expected, size_t misalignment) {
   return wrap(c10::InefficientStdFunctionContext::makeDataPtr(base, unmap, c10::kCPU), nbytes, misalignment);
 }
 
-void copy_bytes(const c10::Storage& from, const c10::Storage& to, Range range) {
+void copy_bytes(const Window& from, const Window& to, Range range) {
   if (range.empty()) return;
   auto bytes = Geometry::contiguous({0}, c10::kByte).elements(range.begin, range.end);
-  bytes.over(to).copy_(bytes.over(from));
+  to.over(bytes).copy_(from.over(bytes));
 }
 
 }  // namespace memkit::lazy

@@ -21,6 +21,6 @@ c10::Storage allocate(size_t nbytes, c10::Device device, c10::Allocator* allocat
 // at its true offset in here, so that it has the alignment that it has in eager mode.
 c10::Storage reserve(size_t nbytes, Range expected, size_t misalignment = 0);
 
-void copy_bytes(const c10::Storage& from, const c10::Storage& to, Range range);
+void copy_bytes(const Window& from, const Window& to, Range range);
 
 }  // namespace memkit::lazy

@@ -45,7 +45,7 @@ bool same_state(const at::Generator& a, const at::Generator& b) {
 
 void fill(const Step& step, at::Tensor target, const at::Generator& generator) {
   auto stack = step.call.arguments;
-  stack[*step.written] = std::move(target);
+  stack[step.written->argument] = std::move(target);
   stack[*step.call.random->argument] = generator;
   step.call.op.callBoxed(stack);
 }
@@ -67,7 +67,7 @@ void fill_with_vectors(const Step& step, const at::Tensor& target, const at::Gen
 }
 
 // Draws the part with one generator. A group that the part only touches goes through a scratch tensor.
-void draw_in_order(const Step& step, const c10::Storage& storage, int64_t first, int64_t last) {
+void draw_in_order(const Step& step, const Window& window, int64_t first, int64_t last) {
   const int64_t count = step.target.numel(), last_group = count / kGroup * kGroup - kGroup;
   auto group_start = [&](int64_t i) { return i == count ? i : std::min(i / kGroup * kGroup, last_group); };
   auto generator = step.call.random->before.clone();
@@ -77,14 +77,14 @@ void draw_in_order(const Step& step, const c10::Storage& storage, int64_t first,
     int64_t end = group_start(last);
     if (at >= first && end > at && at < last_group && step.draw.with_vectors) {
       end = std::min(end, last_group);
-      fill_with_vectors(step, step.target.elements(at, end).over(storage), generator);
+      fill_with_vectors(step, window.over(step.target.elements(at, end)), generator);
     } else if (at >= first && end > at) {
-      fill(step, step.target.elements(at, end).over(storage), generator);
+      fill(step, window.over(step.target.elements(at, end)), generator);
     } else {
       end = at == last_group ? count : at + kGroup;
       int64_t from = std::max(at, first), to = std::min(end, last);
-      step.target.elements(from, to).over(storage).copy_(
-          fill_new(step, end - at, generator).slice(0, from - at, to - at));
+      window.over(step.target.elements(from, to))
+          .copy_(fill_new(step, end - at, generator).slice(0, from - at, to - at));
     }
     at = end;
   }
@@ -110,11 +110,11 @@ bool holds(DrawRule rule, Step step, std::pair<double, double> parameters, int64
   auto drawn = start.clone(), jumped = start.clone();
   auto whole = fill_new(step, count, drawn);
   jump(jumped, count * rule.words_per_element + rule.extra_words);
-  auto parts = allocate(whole.nbytes(), c10::kCPU);
+  const Window parts{allocate(whole.nbytes(), c10::kCPU)};
   draw_in_order(step, parts, 0, count / 3);
   draw_in_order(step, parts, count / 3, count - 1);
   draw_in_order(step, parts, count - 1, count);
-  return same_state(drawn, jumped) && std::memcmp(parts.data(), whole.const_data_ptr(), whole.nbytes()) == 0;
+  return same_state(drawn, jumped) && std::memcmp(parts.bytes.data(), whole.const_data_ptr(), whole.nbytes()) == 0;
 }
 
 // Draw counts vary with the dtype, the size and the torch version, so they are measured and then put to the test.
@@ -191,7 +191,7 @@ void skip_draw(Step& step, at::Generator generator, c10::Device device, bool may
 }
 
 // Plain threads, not OpenMP: they also work inside a parallel region and in a forked child.
-void draw_elements(const Step& step, const c10::Storage& storage, int64_t first, int64_t last) {
+void draw_elements(const Step& step, const Window& window, int64_t first, int64_t last) {
   const int64_t parts = std::clamp<int64_t>((last - first) / kElementsPerThread, 1, at::get_num_threads());
   auto border = [&](int64_t part) { return first + (last - first) * part / parts; };
   std::vector<std::future<void>> others;
@@ -199,10 +199,10 @@ void draw_elements(const Step& step, const c10::Storage& storage, int64_t first,
     others.push_back(std::async(std::launch::async, [&, part] {
       BareKernels bare;
       std::fesetenv(&step.call.settings.floating_point);
-      draw_in_order(step, storage, border(part), border(part + 1));
+      draw_in_order(step, window, border(part), border(part + 1));
     }));
   }
-  draw_in_order(step, storage, border(parts - 1), last);
+  draw_in_order(step, window, border(parts - 1), last);
   for (auto& other : others) other.get();
 }
 

@@ -12,7 +12,7 @@ std::optional<at::Generator> generator_for(const c10::IValue& argument, c10::Dev
 // is seen to draw the fill in order on the CPU, nothing is drawn. Otherwise the step is run on scratch memory.
 void skip_draw(Step& step, at::Generator generator, c10::Device device, bool may_jump);
 
-// Draws elements [first, last) of a sliceable step into `storage`, on all of torch's threads.
-void draw_elements(const Step& step, const c10::Storage& storage, int64_t first, int64_t last);
+// Draws elements [first, last) of a sliceable step into `window`, on all of torch's threads.
+void draw_elements(const Step& step, const Window& window, int64_t first, int64_t last);
 
 }  // namespace memkit::lazy

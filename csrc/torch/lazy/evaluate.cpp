@@ -1,12 +1,11 @@
-// Evaluation goes over the graph twice, without recursion: from the result back, to find which bytes of which values
-// are needed, then forward, to compute just those.
 #include "torch/lazy/evaluate.h"
 
+#include <ATen/ops/empty.h>
+
 #include <deque>
-#include <map>
+#include <ranges>
 
 #include "torch/lazy/buffers.h"
-#include "torch/lazy/replay.h"
 #include "torch/lazy/streaming.h"
 
 namespace memkit::lazy {
@@ -18,69 +17,18 @@ constexpr size_t kTileBytes = 16 << 20;
 constexpr size_t kCacheBytes = 64 << 20;
 constexpr size_t kCacheEntryBytes = 1024;
 
-struct Task {
-  ValuePtr value;
-  Range needed;
-  Range computed{};   // By the value's step.
-  Range inherited{};  // From the previous value.
-  std::vector<uint64_t> inputs{};
-  size_t inputs_ordered = 0;
-  bool ordered = false;
-  int consumers = 0;
-  bool in_destination = false;
-  bool streamed = false;
-  c10::Storage buffer{};
-};
-
-// By id, so every task comes after its inputs.
-using Plan = std::map<uint64_t, Task>;
-
 // What is left of `range` outside `hole`, as one range.
 Range without(Range range, Range hole) {
   return Range{range.begin, std::min(range.end, hole.begin)}.hull({std::max(range.begin, hole.end), range.end});
 }
 
-void plan_inputs(Plan& plan, Task& task) {
-  auto require = [&](const ValuePtr& value, Range range) {
-    if (!value || range.empty()) return;
-    auto& input = plan[value->id];
-    input.value = value;
-    input.needed = input.needed.hull(range);
-    // The tasks of a plan are visited one after the other, so a repeat can only be among this task's own inputs.
-    if (input.consumers > 0 && std::ranges::find(task.inputs, value->id) != task.inputs.end()) return;
-    task.inputs.push_back(value->id);
-    ++input.consumers;
-  };
-  const Step& step = *task.value->step;
-  task.streamed = can_stream(*task.value);
-  task.computed = part_to_compute(step, task.needed, step.sliceable || task.streamed);
-  task.needed = task.needed.hull(task.computed);
-  bool leaves_no_gaps = step.overwrites && step.target.is_contiguous() && !task.computed.empty();
-  if (task.value->previous) task.inherited = leaves_no_gaps ? without(task.needed, task.computed) : task.needed;
-  require(task.value->previous, task.inherited);
-  if (task.computed.empty() || task.streamed) return;
-  for (const auto& source : step.sources) require(source.value, part_to_read(step, source, task.computed).footprint());
-}
-
-// Only `writable` of the destination may be used: the rest holds other tiles.
-Plan make_plan(const ValuePtr& root, Range range, Range writable) {
-  Plan plan;
-  plan[root->id] = {.value = root, .needed = range, .in_destination = true};
-  for (auto at = plan.rbegin(); at != plan.rend(); ++at)
-    if (Task& task = at->second; task.value->step && !task.value->bytes) plan_inputs(plan, task);
-  for (Task* task = &plan[root->id]; !task->inherited.empty();) {
-    task = &plan[task->value->previous->id];
-    if (task->consumers > 1 || task->value->bytes || !writable.contains(task->needed)) break;
-    task->in_destination = true;
-  }
-  return plan;
-}
+const Step* step_to_run(const Value& value) { return value.step && !value.bytes ? &*value.step : nullptr; }
 
 class Cache {
  public:
-  void add(const ValuePtr& value, const c10::Storage& buffer) {
+  void add(const ValuePtr& value, const Window& window) {
     value->bytes = allocate(value->nbytes, c10::kCPU);
-    copy_bytes(buffer, value->bytes, {0, value->nbytes});
+    copy_bytes(window, {value->bytes}, {0, value->nbytes});
     entries_.emplace_back(value, value->nbytes + kCacheEntryBytes);
     size_ += entries_.back().second;
     shrink_to(kCacheBytes);
@@ -100,94 +48,217 @@ class Cache {
 
 Cache& cache = *new Cache;
 
-c10::Storage buffer_for(Task& task, Plan& plan, const c10::Storage& destination) {
-  const Value& value = *task.value;
-  Task* previous = task.inherited.empty() ? nullptr : &plan[value.previous->id];
-  // A buffer that is also someone's `bytes` has a second owner, and must not be written.
-  if (previous && previous->consumers == 1 && previous->in_destination == task.in_destination &&
-      (task.in_destination || previous->buffer.use_count() == 1))
-    return previous->buffer;
-  auto buffer = task.in_destination     ? destination
-                : value.device.is_cpu() ? reserve(value.nbytes, task.needed)
-                                        : allocate(value.nbytes, value.device);
-  if (previous) copy_bytes(previous->buffer, buffer, task.inherited);
-  return buffer;
+}  // namespace
+
+Evaluation::Evaluation(c10::ArrayRef<Wanted> results) : first_(results.empty() ? Wanted{} : results[0]) {
+  for (const auto& [value, range] : results) require(value, range);
+  for (auto at = tasks_.rbegin(); at != tasks_.rend(); ++at) plan(at->second);
+  for (auto& task : tasks_ | std::views::values | std::views::join) {
+    for_each_input(task, [&](const ValuePtr& value, Range range) {
+      Task* input = &task_of(*value, range);
+      if (std::ranges::count(task.inputs, input)) return;
+      task.inputs.push_back(input);
+      ++input->consumers;
+    });
+  }
+  for (auto& task : tasks_ | std::views::reverse | std::views::values | std::views::join) {
+    task.room = task.room.hull(task.needed);
+    if (!task.inherited.empty() && task.inputs[0]->consumers == 1 && !task.inputs[0]->value->keeper)
+      task.inputs[0]->room = task.room;
+  }
 }
 
-// Each task just before the first that reads it, so that a value made of many parts holds one of them at a time.
-std::vector<Task*> depth_first(Plan& plan) {
-  std::vector<Task*> order, path{&plan.rbegin()->second};
-  while (!path.empty()) {
+void Evaluation::require(const ValuePtr& value, Range range) { tasks_[value->id].push_back({value, range}); }
+
+void Evaluation::for_each_input(const Task& task, c10::function_ref<void(const ValuePtr&, Range)> visit) {
+  if (!task.inherited.empty()) visit(task.value->previous, task.inherited);
+  for (const auto& slice : task.slices)
+    for (size_t i = 0; i < slice.sources.size(); ++i)
+      if (const auto& source = task.value->step->sources[i].value; source && slice.sources[i].numel() > 0)
+        visit(source, slice.sources[i].footprint());
+}
+
+// All that read the value have been planned. Their ranges become tasks that do not overlap.
+void Evaluation::plan(Tasks& tasks) {
+  const Value& value = *tasks.front().value;
+  const Step* step = step_to_run(value);
+  const bool is_streamed = step && can_stream(value), is_sliceable = step && (step->sliceable || is_streamed);
+  has_keepers_ |= bool(value.keeper), runs_in_place_ |= value.keeper && step;
+  for (auto& task : tasks)
+    if (step) task.needed = task.needed.hull(part_to_compute(*step, task.needed, is_sliceable));
+  tasks.sort([](const Task& a, const Task& b) { return a.needed.begin < b.needed.begin; });
+  // Many ranges that each went through a long history of small writes would take quadratic time.
+  const bool wants_one = value.bytes || (step && step->target.footprint().size() < value.nbytes);
+  for (auto task = tasks.begin(); std::next(task) != tasks.end();) {
+    const auto next = std::next(task);
+    if (wants_one || next->needed.begin <= task->needed.end) {
+      task->needed = task->needed.hull(next->needed), tasks.erase(next);
+    } else {
+      ++task;
+    }
+  }
+  if (!step) return;
+  for (auto& task : tasks) {
+    task.is_streamed = is_streamed;
+    task.computed = part_to_compute(*step, task.needed, is_sliceable);
+    task.needed = task.needed.hull(task.computed);
+    const bool leaves_no_gaps = step->overwrites && step->target.is_contiguous() && !task.computed.empty();
+    if (value.previous) task.inherited = leaves_no_gaps ? without(task.needed, task.computed) : task.needed;
+    if (!task.computed.empty() && !is_streamed) task.slices = slices_of(*step, task.computed);
+    has_whole_steps_ |= !task.computed.empty() && !is_sliceable && step->target.numel() > 1;
+    for_each_input(task, [this](const ValuePtr& input, Range range) { require(input, range); });
+  }
+}
+
+Evaluation::Task& Evaluation::task_of(const Value& value, Range range) {
+  return *std::ranges::find_if(tasks_.at(value.id), [&](const Task& task) { return task.needed.contains(range); });
+}
+
+Range Evaluation::read_from(const Keeper& keeper) const {
+  Range range;
+  for (const auto& task : tasks_ | std::views::values | std::views::join)
+    if (task.value->keeper.get() == &keeper && !task.value->step) range = range.hull(task.needed);
+  return range;
+}
+
+bool Evaluation::writes_to(const Keeper& keeper) const {
+  auto is_written_there = [&](const Source& source) {
+    return source.is_written && source.value->keeper.get() == &keeper;
+  };
+  return std::ranges::any_of(tasks_ | std::views::values | std::views::join, [&](const Task& task) {
+    const auto& step = task.value->step;
+    return step && (task.value->keeper.get() == &keeper || std::ranges::any_of(step->sources, is_written_there));
+  });
+}
+
+size_t Evaluation::largest_part() const {
+  size_t largest = 0;
+  for (const auto& task : tasks_ | std::views::values | std::views::join)
+    largest = std::max(largest, task.needed.size());
+  return largest;
+}
+
+bool Evaluation::is_worth_tiling() const {
+  auto has_sources = [](const Task& task) {
+    return task.inputs.size() > !task.inherited.empty() || task.consumers > 1;
+  };
+  return !has_whole_steps_ && std::ranges::any_of(tasks_ | std::views::values | std::views::join, has_sources);
+}
+
+// Steps that write in place run in the order of the program, so that each finds the bytes that it found then. Any other
+// runs just before the first that reads it, so that a value made of many parts holds one of them at a time.
+std::vector<Evaluation::Task*> Evaluation::order() {
+  std::vector<Task*> order;
+  if (runs_in_place_) {
+    for (auto& task : tasks_ | std::views::values | std::views::join) order.push_back(&task);
+    return order;
+  }
+  for (std::vector<Task*> path{&task_of(*first_.value, first_.range)}; !path.empty();) {
     Task& task = *path.back();
     if (task.inputs_ordered == task.inputs.size()) {
-      task.ordered = true;
+      task.is_ordered = true;
       order.push_back(&task);
       path.pop_back();
-    } else if (Task& input = plan[task.inputs[task.inputs_ordered++]]; !input.ordered) {
-      path.push_back(&input);
+    } else if (Task* input = task.inputs[task.inputs_ordered++]; !input->is_ordered) {
+      path.push_back(input);
     }
   }
   return order;
 }
 
-void run(Plan& plan, const c10::Storage& destination, bool may_cache, bool result_dies) {
+// Memory for the task, with what it inherits.
+Window Evaluation::window_for(Task& task, const Options& options) {
+  const Value& value = *task.value;
+  const Task* previous = task.inherited.empty() ? nullptr : task.inputs[0];
+  // Memory that has a second owner must not be written.
+  if (previous && previous->consumers == 1 && previous->in_destination == task.in_destination &&
+      previous->room.contains(task.room) && (task.in_destination || previous->window.bytes.use_count() == 1))
+    return previous->window;
+  Window window = options.destination;
+  if (!task.in_destination) {
+    const int64_t begin = task.room.begin / kAlignment * kAlignment, size = task.room.end - begin;
+    // What keepers have may be a dry run's placeholders, and only the dispatcher gives those.
+    window = {has_keepers_ ? at::empty({size}, at::TensorOptions(c10::kByte).device(value.device)).storage()
+                           : allocate(size, value.device),
+              -begin};
+  }
+  if (previous) copy_bytes(previous->window, window, task.inherited);
+  return window;
+}
+
+void Evaluation::compute(Task& task, const Options& options) {
+  const Value& value = *task.value;
+  const Step* step = value.step ? &*value.step : nullptr;
+  // A result that is all of the task needs no copy, if it has the alignment that its readers go by.
+  const bool takes_result = task.slices.size() == 1 && !step->written && !value.keeper && !task.in_destination &&
+                            task.computed == task.room && step->target.is_contiguous() &&
+                            task.needed.begin % (has_whole_steps_ ? kAlignment : kWidestLoadBytes) == 0;
+  if (!takes_result) task.window = value.keeper ? value.keeper->window(task.needed) : window_for(task, options);
+  if (value.file || value.extent) {
+    char* into = static_cast<char*>(task.window.bytes.mutable_data()) + (task.window.origin + task.needed.begin);
+    value.file ? value.file->read(into, task.needed.size(), value.file_offset + task.needed.begin)
+               : value.extent->read(into, task.needed.size(), value.misalignment + task.needed.begin);
+  }
+  if (task.is_streamed && !task.computed.empty()) stream(*step, task.computed, task.window);
+  auto window_of = [&](const Value& source, Range range) -> const Window& { return task_of(source, range).window; };
+  for (const auto& slice : task.slices) {
+    auto call = [&] { return replay(*step, slice, value.device, task.window, window_of); };
+    // What is computed from a keeper's memory counts against this thread's budget.
+    const auto result = has_keepers_ ? call() : with_its_threads(*step, call);
+    if (takes_result) {
+      const auto dense = result.contiguous();
+      task.window = {dense.storage(), dense.storage_offset() * int64_t(dense.itemsize()) - int64_t(task.needed.begin)};
+    } else if (result.defined()) {
+      task.window.over(slice.target).view(result.sizes()).copy_(result);
+    }
+  }
+}
+
+Window Evaluation::run(const Options& options) {
+  if (tasks_.empty()) return {};
+  BareKernels bare;
+  Task& result = task_of(*first_.value, first_.range);
+  ++result.consumers;
+  for (Task* task = &result; options.destination.bytes; task = task->inputs[0]) {
+    if (task->consumers > 1 || task->value->bytes || task->value->keeper || !options.writable.contains(task->needed))
+      break;
+    task->in_destination = true;
+    if (task->inherited.empty()) break;
+  }
   // Taken up front, because this very run may push them out of the cache.
-  for (auto& [id, task] : plan) task.buffer = task.value->bytes;
-  for (Task* next : depth_first(plan)) {
+  for (auto& task : tasks_ | std::views::values | std::views::join) task.window = {task.value->bytes};
+  for (Task* next : order()) {
     Task& task = *next;
     Value& value = *task.value;
-    if (task.buffer) {
-      if (task.buffer.device() != value.device) {
-        task.buffer = allocate(value.nbytes, value.device);
-        copy_bytes(value.bytes, task.buffer, {0, value.nbytes});
-      }
-      if (task.in_destination) copy_bytes(task.buffer, destination, task.needed);
+    if (const auto on_host = task.window; on_host.bytes) {
+      if (on_host.bytes.device() == value.device) continue;
+      task.window = {allocate(value.nbytes, value.device)};
+      copy_bytes(on_host, task.window, {0, value.nbytes});
       continue;
     }
-    task.buffer = buffer_for(task, plan, destination);
-    if (value.file || value.extent) {
-      char* into = static_cast<char*>(task.buffer.mutable_data()) + task.needed.begin;
-      value.file ? value.file->read(into, task.needed.size(), value.file_offset + task.needed.begin)
-                 : value.extent->read(into, task.needed.size(), value.misalignment + task.needed.begin);
-    }
-    if (!task.computed.empty() && task.streamed) stream(*value.step, task.computed, task.buffer);
-    if (!task.computed.empty() && !task.streamed)
-      replay(*value.step, task.computed, task.buffer, [&](const Value& source) { return plan[source.id].buffer; });
-    for (uint64_t input : task.inputs)
-      if (--plan[input].consumers == 0) plan[input].buffer = {};
-    bool cacheable = may_cache && value.step && value.device.is_cpu() && value.nbytes <= kCacheBytes / 2 &&
-                     task.needed.size() == value.nbytes && !(task.in_destination && result_dies);
-    if (cacheable && ++value.evaluations > 1) cache.add(task.value, task.buffer);
+    compute(task, options);
+    for (Task* input : task.inputs)
+      if (--input->consumers == 0) input->window = {};
+    if (options.settles) value.step.reset(), value.previous.reset();
+    const bool is_cacheable = options.may_cache && value.step && value.device.is_cpu() &&
+                              value.nbytes <= kCacheBytes / 2 && task.needed.size() == value.nbytes &&
+                              !(task.in_destination && options.result_dies);
+    if (is_cacheable && ++value.evaluations > 1) cache.add(task.value, task.window);
   }
+  if (!options.destination.bytes) return std::move(result.window);
+  if (!result.in_destination) copy_bytes(result.window, options.destination, first_.range);
+  return options.destination;
 }
-
-bool worth_tiling(const Plan& plan) {
-  bool needs_scratch = false;
-  for (const auto& [id, task] : plan) {
-    if (!task.computed.empty() && !task.value->step->sliceable && !task.streamed) return false;
-    needs_scratch |= !task.in_destination;
-  }
-  return needs_scratch;
-}
-
-}  // namespace
 
 size_t evaluate(const ValuePtr& value, Range range, const c10::Storage& destination, bool may_cache) {
-  BareKernels bare;
-  const bool result_dies = value.use_count() == 1;
-  Plan plan = make_plan(value, range, {0, value->nbytes});
-  size_t work = 0;
-  for (const auto& [id, task] : plan) work = std::max(work, task.needed.size());
-  if (range.size() <= kTileBytes || !worth_tiling(plan)) {
-    run(plan, destination, may_cache, result_dies);
-    return work;
-  }
+  Evaluation::Options options{{destination}, {0, value->nbytes}, may_cache, /*result_dies=*/value.use_count() == 1};
+  Evaluation whole({{value, range}});
+  if (range.size() <= kTileBytes || !whole.is_worth_tiling()) return whole.run(options), whole.largest_part();
   for (size_t begin = range.begin / kTileBytes * kTileBytes; begin < range.end; begin += kTileBytes) {
-    Range tile{begin, begin + kTileBytes};
-    plan = make_plan(value, tile.intersect(range), tile);
-    run(plan, destination, may_cache, result_dies);
+    options.writable = Range{begin, begin + kTileBytes}.intersect({0, value->nbytes});
+    Evaluation({{value, options.writable.intersect(range)}}).run(options);
   }
-  return work;
+  return whole.largest_part();
 }
 
 void clear_cached_values() { cache.shrink_to(0); }

@@ -1,7 +1,9 @@
-// A recipe says how to compute the bytes of a lazy storage.
+// The deferred graph: all work that is put off, as immutable values and the steps that make them.
 //
-// It is an immutable graph of values. A write makes a new value and leaves the old one to whoever read it, so a
-// result depends only on what was true when its line ran, and a value that nothing refers to is never computed.
+// A write makes a new value and leaves the old one to whoever read it, so a result depends only on what was true when
+// its line ran, and a value that nothing refers to is never computed. Its users differ only in their leaves. A lazy
+// tensor's recipe begins with files and constants, what follows a head with its logits (`pieces/matrix.h`), and a batch
+// with the cells that it updates (`deferred/batch.h`). `evaluate.h` computes any part of any of them.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,6 +17,7 @@
 #include "torch/geometry.h"
 #include "torch/ops/bare_kernels.h"
 #include "torch/ops/captured_call.h"
+#include "torch/split/slices.h"
 
 namespace memkit::lazy {
 
@@ -29,10 +32,31 @@ using ops::put;
 struct Value;
 using ValuePtr = std::shared_ptr<Value>;
 
+// Memory that holds a range of a value's bytes.
+struct Window {
+  // A tensor that lies so in the value. It must lie within the range.
+  at::Tensor over(Geometry geometry) const {
+    geometry.offset += origin / int64_t(geometry.itemsize());
+    return geometry.over(bytes);
+  }
+
+  c10::Storage bytes{};
+  int64_t origin = 0;  // Where in `bytes` the value's first byte would lie.
+};
+
+// The owner of memory in which values lie.
+class Keeper {
+ public:
+  virtual ~Keeper() = default;
+  // It keeps the range's alignment, up to `kWidestLoadBytes`.
+  virtual Window window(Range range) = 0;
+};
+
 struct Source {
   Position position;
-  ValuePtr value;
+  ValuePtr value;  // Null if the step reads only the shape.
   Geometry geometry;
+  bool is_written = false;  // Beside the target, as a fused optimizer's moments are. Only a batch has such steps.
 };
 
 // How a random fill can be drawn in parts.
@@ -46,10 +70,11 @@ struct Step {
   ops::CapturedCall call;  // Without the sources and the target.
   Geometry target;
   std::vector<Source> sources{};
-  std::optional<size_t> written{};  // The argument that is the target; otherwise the target is a result.
+  std::optional<Position> written{};  // The argument that is the target; otherwise the target is a result.
   size_t result = 0;
   bool overwrites = true;  // Whether the target's old contents go unread.
   bool sliceable = false;  // Whether any run of elements, computed alone, has the bits that it has in the whole.
+  std::shared_ptr<const split::Slices> slices{};  // What such a run reads. With none, the same run of each source.
   Draw draw{};
 };
 
@@ -66,6 +91,7 @@ struct Value {
   int64_t file_offset = 0;
   std::shared_ptr<ScratchExtent> extent;  // Or else it is all of this.
   c10::Storage bytes;                     // On the host: a copy of a real tensor, or a cached result.
+  std::shared_ptr<Keeper> keeper;         // It has the bytes. If there is a step, that runs there, over `previous`.
   size_t misalignment = 0;                // Of the memory that it is given, and of its place in the extent.
 
   std::optional<c10::ScalarType> finite_as;  // The type as which it is known to hold ordinary numbers only.

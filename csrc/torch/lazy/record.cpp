@@ -171,7 +171,8 @@ bool try_write(const Call& call, Step& step, c10::Device device) {
     return succeeds([&] {
              const size_t nbytes = call.target()->lazy()->nbytes();
              auto stack = copy_arguments(call.arguments());
-             stack[*step.written] = step.target.over(device.is_cpu() ? reserve(nbytes, {}) : allocate(nbytes, device));
+             stack[step.written->argument] =
+                 step.target.over(device.is_cpu() ? reserve(nbytes, {}) : allocate(nbytes, device));
              call.op.callBoxed(stack);
              fits = Geometry::of(stack[0].toTensor()) == step.target;
            }) &&
@@ -218,7 +219,7 @@ bool defer_write(const Call& call, const Operand& target) {
   if (!worth_copying(*copied, storage.nbytes())) return false;
 
   Step step = begin_step(call, Geometry::of(target.tensor));
-  step.written = target.position.argument;
+  step.written = target.position;
   step.overwrites = !is_pointwise(call.kind) && call.kind != Kind::kRunTwice;
   if (call.kind == Kind::kCopy) step.call.arguments.back() = false;  // non_blocking: scratch buffers die at once.
   if (!try_write(call, step, storage.device())) return false;
@@ -230,16 +231,16 @@ bool defer_write(const Call& call, const Operand& target) {
   value->misalignment = storage.value()->misalignment;
   value->previous = std::move(previous);
   value->step = std::move(step);
-  decide_slicing(*value, call.kind);
+  decide_slicing(*value, call);
   storage.set_value(std::move(value));
   call.answer_in_place(target.tensor);
   return true;
 }
 
-at::Tensor lazy_result(Step step, Kind kind, size_t nbytes, c10::Device device) {
+at::Tensor lazy_result(Step step, size_t nbytes, c10::Device device) {
   auto value = std::make_shared<Value>(nbytes, device);
   value->step = std::move(step);
-  decide_slicing(*value, kind);
+  if (!device.is_cpu()) value->step->call.settings.threads.reset();
   return make_lazy_tensor(value->step->target, value);
 }
 
@@ -250,7 +251,9 @@ bool defer_pointwise_result(const Call& call, c10::Device device, size_t copied)
   if (may_use_default_dtype(call, result->dtype) || !worth_copying(copied, nbytes)) return false;
   Step step = begin_step(call, *result);
   add_sources(step, call);
-  call.answer(lazy_result(std::move(step), call.kind, nbytes, device));
+  const auto tensor = lazy_result(std::move(step), nbytes, device);
+  decide_slicing(*LazyStorage::of(tensor)->value(), call);
+  call.answer(tensor);
   return true;
 }
 
@@ -269,7 +272,7 @@ void run_and_record(const Call& call) {
         !compat::has_no_other_owner(result) || compat::has_other_owners(result.storage()))
       continue;
     step.target = Geometry::of(result);
-    slot = lazy_result(step, Kind::kRunTwice, result.storage().nbytes(), result.device());
+    slot = lazy_result(step, result.storage().nbytes(), result.device());
   }
 }
 

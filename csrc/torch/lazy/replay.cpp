@@ -1,5 +1,7 @@
 #include "torch/lazy/replay.h"
 
+#include <ATen/ops/empty.h>
+
 #include <future>
 
 #include "torch/lazy/draws.h"
@@ -7,10 +9,18 @@
 namespace memkit::lazy {
 namespace {
 
-Geometry matching_part(const Step& step, const Geometry& geometry, Range part) {
-  if (part == step.target.footprint() || geometry.sizes.empty()) return geometry;
-  auto [first, last] = elements_in(step.target, part);
-  return geometry.elements(first, last);
+Interval interval_in(const Geometry& geometry, Range bytes) {
+  const auto [first, last] = elements_in(geometry, bytes);
+  return {first, last - first};
+}
+
+// The part of an operand that a tile reads. One without dimensions is in no tile.
+Geometry place_in(const split::Split& split, const split::Tile& tile, Position position, const Geometry& whole) {
+  const auto found = std::ranges::find(split.operands, position, &split::Operand::position);
+  if (found == split.operands.end()) return whole;
+  auto place = tile.operands[found - split.operands.begin()].place;
+  place.offset += whole.offset;
+  return place;
 }
 
 }  // namespace
@@ -24,38 +34,59 @@ Range part_to_compute(const Step& step, Range needed, bool sliceable) {
   Range whole = step.target.footprint(), part = whole.intersect(needed);
   if (part.empty()) return {};
   if (!sliceable) return whole;
-  auto [first, last] = elements_in(step.target, part);
-  return step.target.elements(first, last).footprint();
+  const auto wanted = interval_in(step.target, part), elements = step.slices ? step.slices->widened(wanted) : wanted;
+  return step.target.elements(elements.first, elements.end()).footprint();
 }
 
-Geometry part_to_read(const Step& step, const Source& source, Range part) {
-  return matching_part(step, source.geometry, part);
+std::vector<Slice> slices_of(const Step& step, Range part) {
+  std::vector<Slice> slices;
+  if (!step.slices) {
+    auto matching = [&](const Geometry& geometry) {
+      if (part == step.target.footprint() || geometry.sizes.empty()) return geometry;
+      const auto [first, last] = elements_in(step.target, part);
+      return geometry.elements(first, last);
+    };
+    auto& slice = slices.emplace_back(Slice{matching(step.target)});
+    for (const auto& source : step.sources) slice.sources.push_back(matching(source.geometry));
+    return slices;
+  }
+  const auto& split = step.slices->split();
+  for (auto& [tile, elements] : step.slices->cover(interval_in(step.target, part))) {
+    auto& slice = slices.emplace_back(Slice{step.written ? place_in(split, tile, *step.written, step.target)
+                                                         : step.target.elements(elements.first, elements.end())});
+    for (const auto& source : step.sources)
+      slice.sources.push_back(place_in(split, tile, source.position, source.geometry));
+    slice.tile = std::move(tile);
+  }
+  return slices;
 }
 
-void replay(const Step& step, Range part, const c10::Storage& target,
-            c10::function_ref<c10::Storage(const Value&)> buffer_of) {
+at::Tensor replay(const Step& step, const Slice& slice, c10::Device device, const Window& target,
+                  c10::function_ref<const Window&(const Value&, Range)> window_of) {
   if (step.call.random && step.sliceable) {
     ops::SettingsGuard as_they_were(step.call.settings);
-    auto [first, last] = elements_in(step.target, part);
-    return draw_elements(step, target, first, last);
+    const auto [first, last] = elements_in(step.target, slice.target.footprint());
+    return draw_elements(step, target, first, last), at::Tensor();
   }
-  auto output = matching_part(step, step.target, part).over(target);
   auto stack = copy_arguments(step.call.arguments);
-  for (const auto& source : step.sources)
-    put(stack, source.position, part_to_read(step, source, part).over(buffer_of(*source.value)));
-  if (step.written) stack[*step.written] = output;
-
-  if (step.call.settings.has_these_threads()) {
-    step.call.run(stack);
-  } else {
-    // On a thread of its own, because this one may be inside a parallel region, or in a forked child where its OpenMP
-    // team is gone.
-    std::async(std::launch::async, [&] {
-      BareKernels bare;
-      step.call.run(stack);
-    }).get();
+  for (size_t i = 0; i < step.sources.size(); ++i) {
+    const auto& [source, part] = std::tie(step.sources[i], slice.sources[i]);
+    put(stack, source.position,
+        source.value && part.numel() > 0
+            ? window_of(*source.value, part.footprint()).over(part)
+            : at::empty({}, at::TensorOptions(part.dtype).device(device)).expand(part.sizes));
   }
-  if (!step.written) output.copy_(stack[step.result].toTensor());
+  if (step.written) put(stack, *step.written, target.over(slice.target));
+  if (slice.tile) step.slices->split().adapt(*slice.tile, stack);
+  step.call.run(stack);
+  if (step.written) return {};
+  const auto& result = stack[step.result];
+  return result.isList() ? result.toListRef()[0].toTensor() : result.toTensor();
+}
+
+at::Tensor with_its_threads(const Step& step, c10::function_ref<at::Tensor()> work) {
+  if (step.call.settings.has_these_threads()) return work();
+  return std::async(std::launch::async, [&] { return BareKernels(), work(); }).get();
 }
 
 }  // namespace memkit::lazy

@@ -1,4 +1,4 @@
-// Running one recorded step, or a slice of it, under the conditions that it was recorded in.
+// Running one recorded step, or a part of it, under the conditions that it was recorded in.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -13,10 +13,22 @@ std::pair<int64_t, int64_t> elements_in(const Geometry& geometry, Range bytes);
 // The least that `step` can compute to cover its share of `needed`.
 Range part_to_compute(const Step& step, Range needed, bool sliceable);
 
-// What it reads of `source` to compute `part`.
-Geometry part_to_read(const Step& step, const Source& source, Range part);
+// One call of a step's kernel.
+struct Slice {
+  Geometry target;
+  c10::SmallVector<Geometry, 4> sources{};  // What it reads of each.
+  std::optional<split::Tile> tile{};
+};
 
-void replay(const Step& step, Range part, const c10::Storage& target,
-            c10::function_ref<c10::Storage(const Value&)> buffer_of);
+// The calls that compute `part`.
+std::vector<Slice> slices_of(const Step& step, Range part);
+
+// Writes the slice to `target`. A step that makes a result returns that instead, and needs no target.
+at::Tensor replay(const Step& step, const Slice& slice, c10::Device device, const Window& target,
+                  c10::function_ref<const Window&(const Value&, Range)> window_of);
+
+// If the step was recorded with another count of threads, `work` runs on a thread of its own. This one may be inside a
+// parallel region, or in a forked child where its OpenMP team is gone.
+at::Tensor with_its_threads(const Step& step, c10::function_ref<at::Tensor()> work);
 
 }  // namespace memkit::lazy

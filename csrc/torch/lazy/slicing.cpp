@@ -1,5 +1,4 @@
-// Torch computes the body of a tensor with vector code and its tail with scalar code, and a slice has another tail.
-// The two agree only on operations that are rounded once, and then not on the bits of a NaN.
+// A split rule may be exact but for the bits of a NaN. So a recipe keeps track of the values that cannot hold one.
 #include "torch/lazy/slicing.h"
 
 #include <cmath>
@@ -24,29 +23,25 @@ bool reads_finite_numbers(const Value& value) {
          });
 }
 
-bool is_rounded_once(const Step& step) {
-  auto alpha = step.call.op.schema().argumentIndexWithName("alpha");
-  if (alpha && number_in(step.call.arguments[*alpha]) != 1) return false;
-  return !step.call.op.operator_name().name.starts_with("aten::div") ||
-         number_in(step.call.arguments[1]).value_or(0) != 0;
+bool may_divide_by_zero(const Step& step) {
+  return step.call.op.operator_name().name.starts_with("aten::div") &&
+         number_in(step.call.arguments[1]).value_or(0) == 0;
 }
 
 }  // namespace
 
-void decide_slicing(Value& value, Kind kind) {
+void decide_slicing(Value& value, const Call& call) {
   Step& step = *value.step;
-  bool in_step = value.device.is_cpu() && step.target.is_contiguous(), one_dtype = true;
-  for (const auto& [position, source, geometry] : step.sources) {
-    in_step &= source->device.is_cpu() &&
-               (geometry.sizes.empty() || (geometry.sizes == step.target.sizes && geometry.is_contiguous()));
-    one_dtype &= geometry.dtype == step.target.dtype;
-  }
-  const bool finite = reads_finite_numbers(value);
-  const bool exact = kind == Kind::kArithmetic && finite && one_dtype && is_rounded_once(step);
-  const bool moves_bytes = kind == Kind::kFill || kind == Kind::kCopy;
-  step.sliceable |= in_step && (exact || (moves_bytes && (one_dtype || finite)));
+  const auto splits = step.call.random ? std::vector<split::Split>() : split::Split::of(call.op, call.arguments());
+  const auto* split = splits.empty() ? nullptr : &splits[0];
+  const bool reads_finite = reads_finite_numbers(value);
+  const bool stays_finite = reads_finite && split && split->rounds_once && !may_divide_by_zero(step);
+  if (split && split->is_flat() && value.device.is_cpu() && step.target.is_contiguous() &&
+      std::ranges::all_of(step.sources, [](const Source& source) { return source.value->device.is_cpu(); }))
+    step.sliceable = stays_finite || split->is_exact_anywhere();
   if (step.sliceable || !value.device.is_cpu()) step.call.settings.threads.reset();
-  if (finite && (exact || moves_bytes || kind == Kind::kDraw)) value.finite_as = step.target.dtype;
+  const bool sets_finite = call.kind == Kind::kDraw || call.kind == Kind::kFill || call.kind == Kind::kCopy;
+  if (stays_finite || (reads_finite && sets_finite)) value.finite_as = step.target.dtype;
 }
 
 }  // namespace memkit::lazy

@@ -57,10 +57,13 @@ bool cast_in_pieces(const Step& step, int64_t first, const at::Tensor& output) {
 void cast_whole(const Step& step, int64_t first, const at::Tensor& output) {
   const Source& source = step.sources[0];
   const Range read = source.geometry.footprint(), written = step.target.footprint();
-  const auto stored = reserve(read.end, read), cast = reserve(written.end, written);
-  read_elements(source, 0, source.geometry.numel(), static_cast<char*>(stored.mutable_data()) + read.begin);
-  replay(step, written, cast, [&](const Value&) { return stored; });
-  output.copy_(step.target.elements(first, first + output.numel()).over(cast));
+  const Window stored{reserve(read.end, read)}, cast{reserve(written.end, written)};
+  read_elements(source, 0, source.geometry.numel(), static_cast<char*>(stored.bytes.mutable_data()) + read.begin);
+  with_its_threads(step, [&] {
+    return replay(step, slices_of(step, written)[0], c10::kCPU, cast,
+                  [&](const Value&, Range) -> const Window& { return stored; });
+  });
+  output.copy_(cast.over(step.target.elements(first, first + output.numel())));
 }
 
 // Fills `output` with the elements of the step's target from `first` on.
@@ -87,9 +90,9 @@ bool can_stream(const Value& value) {
          earlier.footprint().contains(source->geometry.footprint());
 }
 
-void stream(const Step& step, Range part, const c10::Storage& target) {
+void stream(const Step& step, Range part, const Window& target) {
   const auto [first, last] = elements_in(step.target, part);
-  stream_elements(step, first, step.target.elements(first, last).over(target));
+  stream_elements(step, first, target.over(step.target.elements(first, last)));
 }
 
 }  // namespace memkit::lazy

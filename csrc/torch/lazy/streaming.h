@@ -9,6 +9,6 @@ namespace memkit::lazy {
 bool can_stream(const Value& value);
 
 // In place of `replay`. It needs none of the step's sources.
-void stream(const Step& step, Range part, const c10::Storage& target);
+void stream(const Step& step, Range part, const Window& target);
 
 }  // namespace memkit::lazy

@@ -13,7 +13,9 @@ using Arguments = std::vector<c10::IValue>;
 // Where a tensor stands among an operator's arguments.
 struct Position {
   size_t argument;
-  std::optional<size_t> item;  // Within a list.
+  std::optional<size_t> item{};  // Within a list.
+
+  bool operator==(const Position&) const = default;
 };
 
 // Before the call, and after it.

@@ -129,4 +129,9 @@ const Facts& facts_of(const c10::OperatorHandle& op) {
   return known.try_emplace(op.operator_name(), op).first->second;
 }
 
+bool only_calls_others(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !op.hasKernelForDispatchKey(c10::DispatchKey::CUDA);
+}
+
 }  // namespace memkit::ops

@@ -39,4 +39,7 @@ class Facts {
 
 const Facts& facts_of(const c10::OperatorHandle& op);
 
+// Whether it has no kernel of its own, so that what lies below autograd sees only the operators that it calls.
+bool only_calls_others(const c10::OperatorHandle& op);
+
 }  // namespace memkit::ops

@@ -88,18 +88,13 @@ rounds_anywhere:
 # Pointwise beside those of `arithmetic` and `pointwise`, with the CPU's usual loop.
 loops_plainly: silu+ silu_backward sigmoid_backward tanh_backward threshold_backward leaky_relu+ leaky_relu_backward
 # Pointwise, and within one type it changes no bit of an element.
-moves_elements: clone _to_copy copy_. fill_.Scalar zero_ where.self masked_fill.Scalar masked_fill_.Scalar
-# Pointwise, and met between a head and its loss. Whether it rounds alike everywhere is tried on each call.
-follows_logits: add+ sub+ rsub mul+ div+ neg+ tanh+ tanh_backward exp+ clamp+ clone _to_copy
-# Over its last dimension, it handles each row by itself, in an order that the row's length and address decide.
-keeps_rows: _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data
-picks_from_rows: gather. argmax. argmin. max.dim min.dim amax. amin.
-# The same, but the count of rows may decide the order.
-sums_rows: sum.dim_IntList mean.dim logsumexp.
+moves_elements: clone _to_copy copy_. fill_ zero_ where.self masked_fill.Scalar masked_fill_.Scalar
+# A reduction whose result is one of its elements, or that one's index.
+picks_an_element: argmax. argmin. max.dim min.dim amax. amin.
 # Its result is a sum of its elements, or a multiple of that.
 adds_plainly: sum.dim_IntList mean.dim cumsum.
 
-# --- Its rule in `torch/split`. What torch tags as pointwise has that rule, and so has `keeps_rows` that of softmax.
+# --- Its rule in `torch/split`. What torch tags as pointwise has that rule.
 
 splits_as_pointwise:
   gelu+ gelu_backward elu+ elu_backward hardswish+ hardswish_backward softplus softplus_backward mish+ mish_backward
@@ -108,6 +103,8 @@ splits_as_pointwise:
 splits_as_concatenation: cat.
 splits_as_padding: constant_pad_nd.
 splits_as_slice_gradient: slice_backward. select_backward.
+splits_as_gathering: gather. gather_backward.
+splits_as_softmax: _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data
 splits_as_embedding: embedding.
 splits_as_embedding_gradient: embedding_dense_backward.
 splits_as_reduction:

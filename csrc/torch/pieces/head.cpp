@@ -4,6 +4,7 @@
 #include "torch/locks.h"
 #include "torch/modes.h"
 #include "torch/pieces/matrix.h"
+#include "torch/pieces/product.h"
 #include "torch/pieces/tile_loop.h"
 #include "torch/pool/account.h"
 
@@ -15,7 +16,7 @@ constexpr int64_t kFewestRows = 64;
 constexpr int64_t kPlainCopies = 4, kLossItemsize = 4;
 constexpr int64_t kLiveTiles = 5;
 
-int64_t tile_bytes(const Matrix& matrix) {
+int64_t tile_bytes(const Rows& matrix) {
   const int64_t itemsize = std::max<int64_t>(c10::elementSize(matrix.dtype), kLossItemsize);
   return kLiveTiles * matrix.tiles().largest() * matrix.columns * itemsize;
 }
@@ -25,30 +26,36 @@ int64_t summing_itemsize(const at::Tensor& operand) {
   return operand.is_cpu() && int64_t(operand.itemsize()) < kLossItemsize ? kLossItemsize : 0;
 }
 
+Geometry result_of(const at::Tensor& a, const at::Tensor& b) {
+  c10::DimVector sizes(a.sizes());
+  sizes.back() = b.size(-1);
+  return Geometry::contiguous(sizes, a.scalar_type());
+}
+
 // The products and the sum of a head's backward pass.
 struct Gradients {
   // All are proved in the forward pass, since in the backward pass it is too late to make room.
   bool split_exactly(const std::string& folder) const {
-    const int64_t rows = a.size(0), columns = b.size(1);
-    const auto given = hollow(Geometry::contiguous({rows, columns}, a.scalar_type()), a.device());
-    const auto by_rows = Matrix::blocks_of(rows), by_columns = Matrix::blocks_of(columns);
-    if (of_input && !Product{{}, given, transposed(b)}.in_blocks(Along::kRows, by_rows, folder)) return false;
-    if (of_bias && !sum_splits_exactly(given, Along::kColumns, by_columns, folder)) return false;
+    const auto given = hollow(result_of(a, b), a.device());
+    const auto by_rows = Rows::blocks_of(a.numel() / a.size(-1)), by_columns = Rows::blocks_of(b.size(-1));
+    if (of_input && !Product{{}, given, transposed(b)}.in_row_blocks(by_rows, folder)) return false;
+    if (of_bias && !splits_exactly(split::Tiling::along(split_of_sum(given, {0}), 0, by_columns), folder)) return false;
     if (!of_weight) return true;
     return bool(b.stride(0) == 1 ? Product{{}, transposed(given), a}.in_blocks(Along::kRows, by_columns, folder)
                                  : Product{{}, transposed(a), given}.in_blocks(Along::kColumns, by_columns, folder));
   }
 
   int64_t workspace(const Logits& logits) const {
-    const int64_t itemsize = a.itemsize() + summing_itemsize(a), depth = a.size(1);
-    const int64_t by_rows = Matrix::blocks_of(logits.rows).largest() * (logits.columns + depth) * itemsize;
-    const int64_t by_columns = Matrix::blocks_of(logits.columns).largest() * (logits.rows + depth) * itemsize;
+    const int64_t itemsize = a.itemsize() + summing_itemsize(a), depth = a.size(-1);
+    const int64_t block_rows = Rows::blocks_of(logits.rows).largest() * (a.dim() == 3 ? 3 : 2) / 2;
+    const int64_t by_rows = block_rows * (logits.columns + depth) * itemsize;
+    const int64_t by_columns = Rows::blocks_of(logits.columns).largest() * (logits.rows + depth) * itemsize;
     return std::max(by_rows + tile_bytes(logits), of_weight || of_bias ? by_columns : 0);
   }
 
   static at::Tensor transposed(const at::Tensor& matrix) {
     auto geometry = Geometry::of(matrix);
-    std::ranges::reverse(geometry.sizes), std::ranges::reverse(geometry.strides);
+    for (auto* numbers : {&geometry.sizes, &geometry.strides}) std::swap(numbers->end()[-2], numbers->back());
     return geometry.over(matrix.storage());
   }
 
@@ -60,7 +67,11 @@ class StoringPort final : public Port {
  public:
   StoringPort(Logits& logits, size_t lag) : storing_(logits.away, logits.device, lag) {}
 
-  void give(const Part& part, const at::Tensor& rows) override { storing_.add(part.runs.offset, rows); }
+  void give(const Part& part, const at::Tensor& rows) override {
+    part.runs.for_each({0, part.nbytes()}, [&](size_t offset, size_t at, size_t size) {
+      storing_.add(offset, Geometry::contiguous({0}, c10::kByte).elements(at, at + size).over(rows.storage()));
+    });
+  }
 
  private:
   Storing storing_;
@@ -85,16 +96,16 @@ Needs needs_of(const at::Tensor& tensor) {
 std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, c10::function_ref<Room()> find_room) {
   if (heads.widths.empty() || ops::Substitute::insists()) return std::nullopt;
   const auto product = Product::of(call.op, ops::arguments_of(call.op, call.stack));
-  if (!product || product->a.size(0) < kFewestRows || !std::ranges::count(heads.widths, product->b.size(1)) ||
+  if (!product || product->rows() < kFewestRows || !std::ranges::count(heads.widths, product->b.size(-1)) ||
       matrix_of(product->a) || matrix_of(product->b) || product->a.is_meta())
     return std::nullopt;
   const auto& [bias, a, b, beta, alpha] = *product;
   std::lock_guard lock(locks::residency);
-  const auto logits = std::make_shared<Logits>();
-  logits->rows = a.size(0), logits->columns = b.size(1);
-  logits->dtype = a.scalar_type(), logits->device = a.device(), logits->folder = heads.folder;
+  const auto logits =
+      std::make_shared<Logits>(Rows{product->rows(), b.size(-1), a.scalar_type(), a.device(), heads.folder});
   const int64_t itemsize = a.itemsize(), elements = logits->rows * logits->columns, nbytes = elements * itemsize;
   const bool has_backward = c10::GradMode::is_enabled(), is_trained = has_backward && b.requires_grad();
+  if (is_trained && a.dim() == 3) return std::nullopt;  // The gradient would be one matrix for each of the batch.
   const Room room = find_room();
   const int64_t left = room.now - int64_t(a.nbytes()) - (is_trained ? int64_t(b.nbytes()) : 0);
   const int64_t plain = kPlainCopies * elements * std::max(itemsize, kLossItemsize);
@@ -105,15 +116,13 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
   ops::InsideKernel inside;
   Pretending pretending(dry_run::intercepts_this_thread());
   logits->account = pool::Scope::current();
-  logits->source_rows = span(0, logits->rows);
   const Gradients gradients{hollow(a), hollow(b), has_backward && a.requires_grad(), is_trained,
                             has_backward && bias.defined() && bias.requires_grad()};
-  const auto blocks = Matrix::blocks_of(logits->rows);
+  const auto blocks = Rows::blocks_of(logits->rows);
   Needs needs{tile_bytes(*logits)};
   const bool fits = nbytes <= std::min(heads.largest_whole, room.while_planning) &&
                     nbytes + std::max(needs.workspace, elements * summing_itemsize(a)) <= left;
-  const auto tiling =
-      fits || blocks.count() < 2 ? std::nullopt : product->in_blocks(Along::kRows, blocks, heads.folder);
+  const auto tiling = fits || blocks.count() < 2 ? std::nullopt : product->in_row_blocks(blocks, heads.folder);
   if (!tiling || !gradients.split_exactly(heads.folder)) {
     logits->whole = product->run();
     if (const auto& account = logits->account) {
@@ -126,13 +135,13 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
       return alive ? move_out(*alive, gradients, is_dry) : std::nullopt;
     };
   } else {
-    logits->away = new_home(*logits);
+    logits->away = logits->new_home();
     const size_t lag = has_backward * blocks.largest() * logits->columns * itemsize;
     run_split(*tiling, ports_of_tensors(tiling->split),
               [&](size_t, const Geometry&) { return std::make_unique<StoringPort>(*logits, lag); });
     needs.workspace = gradients.workspace(*logits);
   }
-  const auto result = tensor_of(logits, {logits->rows, logits->columns});
+  const auto result = tensor_of(Matrix::of(logits), result_of(a, b));
   torch::jit::drop(call.stack, call.op.schema().arguments().size());
   call.stack.emplace_back(result);
   return needs;

@@ -1,265 +1,162 @@
 #include "torch/pieces/matrix.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
-#include "torch/current_stream.h"
-#include "torch/lazy/call.h"
-#include "torch/locks.h"
-#include "torch/ops/facts.h"
-#include "torch/pool/account.h"
+#include "torch/lazy/buffers.h"
+#include "torch/lazy/evaluate.h"
 #include "torch/pool/lease.h"
-#include "torch/pool/lock.h"
-#include "torch/pool/scope.h"
 
 namespace memkit::pieces {
 namespace {
 
-// What is left of a matrix when computing it over its own logits has failed halfway.
-class PartlyWhole final : public Matrix {
- public:
-  PartlyWhole(MatrixPtr rest, at::Tensor done) : Matrix(*rest), rest_(std::move(rest)), done_(std::move(done)) {
-    source_rows.assign(rows, -1);  // Nothing may be computed over the logits again.
-  }
+using lazy::Window;
 
-  at::Tensor read(const Rows& wanted) const override {
-    std::vector<at::Tensor> found;
-    for (int64_t row : wanted) found.push_back(row < done_.size(0) ? done_.narrow(0, row, 1) : rest_->read({row}));
-    return at::cat(found);
-  }
-
- private:
-  const MatrixPtr rest_;
-  const at::Tensor done_;
-};
-
-// Where it can, in the memory of the logits, each row once nothing needs that any more. If that fails, `replace` gets a
-// matrix that still has all the values.
-at::Tensor compute_whole(const MatrixPtr matrix, c10::function_ref<void(MatrixPtr)> replace) {
-  const auto logits = matrix->sources.size() == 1 ? matrix->sources[0] : std::dynamic_pointer_cast<Logits>(matrix);
-  if (logits == matrix && logits->whole.defined()) return logits->give_up_whole();
-  bool in_place =
-      logits && logits->whole.defined() && matrix->rows <= logits->rows &&
-      matrix->columns * c10::elementSize(matrix->dtype) <= logits->columns * c10::elementSize(logits->dtype);
-  for (int64_t row = 0; in_place && row < matrix->rows; ++row) in_place = matrix->source_rows[row] >= row;
-
-  const auto geometry = Geometry::contiguous({matrix->rows, matrix->columns}, matrix->dtype);
-  const auto room = in_place ? logits->give_up_whole() : at::Tensor();
-  const auto whole = in_place ? geometry.over(room.storage())
-                              : at::empty(geometry.sizes, at::TensorOptions(matrix->dtype).device(matrix->device));
-  if (in_place && !logits->away.value) logits->whole = room;
-  const auto tiles = matrix->tiles();
-  for (size_t index = 0; index < tiles.count(); ++index) {
-    try {
-      auto tile = matrix->read(span(tiles.first(index), tiles.size(index)));
-      whole.narrow(0, tiles.first(index), tiles.size(index)).copy_(tile.is_alias_of(whole) ? tile.clone() : tile);
-    } catch (...) {
-      if (in_place && index > 0) replace(std::make_shared<PartlyWhole>(matrix, whole.narrow(0, 0, tiles.first(index))));
-      throw;
-    }
-  }
-  if (in_place) logits->whole.reset();
-  return whole;
+c10::Storage new_bytes(size_t nbytes, c10::Device device) {
+  return at::empty({int64_t(nbytes)}, at::TensorOptions(c10::kByte).device(device)).storage();
 }
 
-class InPieces;
-InPieces* provider_of(const at::Tensor& tensor);
+Window copy_of(const Window& window, Range range) {
+  const int64_t begin = range.begin - range.begin % kWidestLoadBytes;
+  const Window copy{new_bytes(range.end - begin, window.bytes.device()), -begin};
+  lazy::copy_bytes(window, copy, range);
+  return copy;
+}
 
-class InPieces final : public lazy::Provider, public std::enable_shared_from_this<InPieces> {
+class Held final : public lazy::Keeper {
  public:
-  InPieces(MatrixPtr matrix, bool is_dry) : is_dry_(is_dry) { set(std::move(matrix)); }
-  ~InPieces() override { set(nullptr); }
+  explicit Held(Window window) : window_(std::move(window)) {}
 
-  void set(MatrixPtr next) {
-    std::lock_guard lock(locks::residency);
-    count(next, +1), count(matrix, -1);
-    matrix = std::move(next);
+  Window window(Range range) override {
+    const auto cell = pool::cell_of(window_.bytes);
+    const pool::Lease lease({{cell}});
+    return cell ? copy_of(window_, range) : window_;
   }
-
-  // Whatever reads the bytes asks for them.
-  void run(const lazy::Call&, c10::function_ref<void()> body) override { body(); }
-  bool offloads() const override { return false; }
-
-  void make_real(lazy::LazyStorage& storage) override {
-    if (make_whole(storage)) storage.materialize();
-  }
-
-  void give_address(lazy::LazyStorage& storage, lazy::Asker asker) override {
-    if (make_whole(storage)) storage.provider()->give_address(storage, asker);
-  }
-
-  // Returns whether the storage has become a cell. If there is no budget for that, it has its bytes for good.
-  bool make_whole(lazy::LazyStorage& storage) {
-    const auto keep_this_alive = shared_from_this();
-    std::lock_guard lock(locks::residency);
-    if (!matrix) return bool(storage.contents());
-    ops::BareKernels bare;
-    Pretending pretending(is_dry_);
-    const auto charged = charge_its_account();
-    const auto bytes = compute_whole(matrix, [this](MatrixPtr rest) { set(std::move(rest)); }).storage();
-    const auto account = charged ? pool::Scope::current() : nullptr;
-    const bool joins = account && !account->is_closed() && bytes.nbytes() == storage.nbytes();
-    if (joins) {
-      pool::Lock of_the_pool;
-      account->adopt(storage, bytes);
-    } else {
-      storage.attach(std::move(bytes.mutable_data_ptr()));
-      storage.keep_bytes();
-    }
-    set(nullptr);
-    return joins;
-  }
-
-  bool takes_over(const lazy::Call& call) override {
-    Pretending pretending(is_dry_);
-    const auto charged = charge_its_account();
-    const bool is_composite = call.op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
-    if (is_composite) return !call.autograd_is_watching() && run_in_pieces(call.op, call.stack);
-    if (ops::facts_of(call.op).reads_only_shapes) return false;
-    call.with_offloaded_operands([&] {
-      call.run_with([&](const ops::Intercepted& below) {
-        if (run_in_pieces(below.op, below.stack)) return;
-        pool::Lease::Items cells;
-        for (const auto& operand : call.operands) {
-          if (auto* provider = provider_of(operand.tensor))
-            provider->make_whole(*lazy::LazyStorage::of(operand.tensor));
-          lazy::update_key(operand.tensor);
-          cells.push_back({pool::cell_of(operand.tensor), operand.written});
-        }
-        const pool::Lease lease(cells);
-        below.run();
-      });
-    });
-    return true;
-  }
-
-  MatrixPtr matrix;
 
  private:
-  const bool is_dry_;
-
-  // The loss may be computed outside the model's call.
-  std::optional<pool::Scope> charge_its_account() const {
-    const auto* logits =
-        !matrix || matrix->sources.empty() ? dynamic_cast<Logits*>(matrix.get()) : matrix->sources[0].get();
-    if (!logits || !logits->account) return std::nullopt;
-    return std::optional<pool::Scope>(std::in_place, logits->account);
-  }
-
-  static void count(const MatrixPtr& matrix, int change) {
-    if (auto* logits = dynamic_cast<Logits*>(matrix.get())) logits->tensors += change;
-    if (matrix)
-      for (const auto& logits : matrix->sources) logits->tensors += change;
-  }
+  const Window window_;
 };
 
-InPieces* provider_of(const at::Tensor& tensor) {
-  const auto* storage = tensor.defined() ? lazy::LazyStorage::of(tensor) : nullptr;
-  return storage ? dynamic_cast<InPieces*>(storage->provider().get()) : nullptr;
+// The value with this range taken from the window.
+lazy::ValuePtr with_range(lazy::ValuePtr value, Range range, const Window& window) {
+  if (range.empty()) return value;
+  const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+  const auto bytes = Geometry::contiguous({0}, c10::kByte).elements(range.begin, range.end);
+  auto next = std::make_shared<lazy::Value>(value->nbytes, value->device);
+  next->step = {{copy, {at::Tensor(), at::Tensor(), false}, value->device.type()},
+                bytes,
+                {{{1}, leaf_over(window, value->nbytes), bytes}},
+                ops::Position{0}};
+  next->step->sliceable = true;
+  next->previous = std::move(value);
+  return next;
+}
+
+Range bytes_of_tile(const Matrix& matrix, size_t index) {
+  const auto tiles = matrix.tiles();
+  return {tiles.first(index) * matrix.row_bytes(), (tiles.first(index) + tiles.size(index)) * matrix.row_bytes()};
+}
+
+// For each tile, where its reading of the logits begins. None unless that is always past all but the tile before it.
+std::optional<std::vector<size_t>> first_reads(const Matrix& matrix, const Logits& logits) {
+  std::vector<size_t> firsts;
+  for (size_t index = 0; index < matrix.tiles().count(); ++index) {
+    const Range read = lazy::Evaluation({{matrix.value, bytes_of_tile(matrix, index)}}).read_from(logits);
+    firsts.push_back(read.empty() ? SIZE_MAX : read.begin);
+    if (index > 0 && firsts.back() < bytes_of_tile(matrix, index - 1).begin) return std::nullopt;
+  }
+  return firsts;
+}
+
+// Each tile is written once nothing needs the logits in its place any more.
+void compute_over(Matrix& matrix, Logits& logits, const Window& whole, c10::ArrayRef<size_t> first_reads) {
+  Range waiting{};
+  Window tile;
+  auto write = [&] { lazy::copy_bytes(tile, whole, waiting), tile = {}, waiting.begin = waiting.end; };
+  try {
+    for (size_t index = 0; index < first_reads.size(); ++index) {
+      if (first_reads[index] >= waiting.end) write();
+      const Range range = bytes_of_tile(matrix, index);
+      auto next = matrix.read(range);
+      if (next.bytes.is_alias_of(whole.bytes)) next = copy_of(next, range);
+      write();
+      tile = std::move(next), waiting = range;
+    }
+    write();
+  } catch (...) {
+    logits.is_partly_overwritten = true;
+    matrix.value = with_range(with_range(matrix.value, {0, waiting.begin}, whole), waiting, tile);
+    throw;
+  }
 }
 
 }  // namespace
 
-tiers::Stored new_home(const Matrix& matrix) {
-  const size_t nbytes = matrix.rows * matrix.columns * c10::elementSize(matrix.dtype);
-  if (Pretending::active) return {std::make_shared<lazy::Value>(nbytes, c10::kCPU)};
-  return tiers::Engine::of(matrix.device).new_home(nbytes, 0, matrix.folder);
+lazy::ValuePtr leaf_over(Window window, size_t nbytes) {
+  auto leaf = std::make_shared<lazy::Value>(nbytes, window.bytes.device());
+  leaf->keeper = std::make_shared<Held>(std::move(window));
+  return leaf;
 }
 
-at::Tensor Logits::read(const Rows& wanted) const {
-  const int64_t count = wanted.size();
-  const bool is_one_run = count > 0 && wanted.back() - wanted[0] == count - 1;
-  if (is_one_run) return whole.defined() ? whole.narrow(0, wanted[0], count) : load_run(wanted[0], count);
-  const auto tile = at::empty({count, columns}, at::TensorOptions(dtype).device(device));
-  for_each_run(wanted, [&](int64_t first, int64_t length) {
-    const auto part = tile.narrow(0, first, length);
-    whole.defined() ? void(part.copy_(whole.narrow(0, wanted[first], length)))
-                    : void(Loading(away, wanted[first] * columns * tile.itemsize(), part).finish());
+MatrixPtr Matrix::of(const std::shared_ptr<Logits>& logits) {
+  auto leaf = std::make_shared<lazy::Value>(logits->nbytes(), logits->device);
+  leaf->keeper = logits;
+  return std::make_shared<Matrix>(Matrix{*logits, std::move(leaf), {logits}});
+}
+
+Window Matrix::read(Range range) const { return lazy::Evaluation({{value, range}}).run({}); }
+
+void Matrix::read_into(const Window& destination, Range range) const {
+  const size_t tile = tiles().size(0) * row_bytes();
+  for (Range part{range.begin, range.begin}; part.end < range.end;) {
+    part = {part.end, range.end - part.end <= tile ? range.end : (part.end / tile + 1) * tile};
+    lazy::Evaluation({{value, part}}).run({destination, part});
+  }
+}
+
+c10::Storage Matrix::compute_whole() {
+  const auto logits = sources.size() == 1 && sources[0]->whole.defined() ? sources[0] : nullptr;
+  if (logits && !value->step) return logits->give_up_whole().storage();
+  const bool fits_over_them = logits && !logits->is_partly_overwritten && nbytes() <= logits->nbytes();
+  const auto firsts = fits_over_them ? first_reads(*this, *logits) : std::nullopt;
+  if (!firsts) {
+    const auto whole = new_bytes(nbytes(), device);
+    return read_into({whole}, {0, nbytes()}), whole;
+  }
+  const auto room = logits->give_up_whole();
+  if (!logits->away.value) logits->whole = room;
+  compute_over(*this, *logits, {room.storage()}, *firsts);
+  logits->whole.reset();
+  return room.storage();
+}
+
+at::Tensor MatrixPort::take(const Part& part) {
+  const size_t itemsize = part.packed.itemsize(), alignment = lazy::alignment_on(matrix_.device);
+  if (part.runs.is_one() && part.nbytes() <= matrix_.tiles().largest() * matrix_.row_bytes()) {
+    auto geometry = part.packed;
+    geometry.offset = part.place.offset;
+    const auto tile = matrix_.read(geometry.footprint()).over(geometry);
+    if (tile.storage_offset() * itemsize % alignment == part.runs.offset % alignment) return tile;
+    ops::BareKernels bare;
+    return empty_tile(part, matrix_.device).copy_(tile);
+  }
+  const auto tile = empty_tile(part, matrix_.device);
+  part.runs.for_each({0, part.nbytes()}, [&](size_t offset, size_t at, size_t size) {
+    matrix_.read_into({tile.storage(), int64_t(tile.storage_offset() * itemsize + at - offset)},
+                      {offset, offset + size});
   });
   return tile;
 }
 
-// While tiles are read in order, the next one arrives as this one is computed.
-at::Tensor Logits::load_run(int64_t first, int64_t count) const {
-  const size_t row_bytes = columns * c10::elementSize(dtype);
-  auto start = [&](int64_t row, int64_t length) {
-    const auto tile = at::empty({length, columns}, at::TensorOptions(dtype).device(device));
-    return std::make_unique<Loading>(away, row * row_bytes, tile);
-  };
-  std::lock_guard lock(locks::residency);
-  auto loading = std::exchange(ahead_, nullptr);
-  if (!loading || loading->offset != first * row_bytes || loading->dense.size(0) < count ||
-      loading->stream != current_stream(device))
-    loading = nullptr, loading = start(first, count);
-  const int64_t end = first + count;
-  if (std::exchange(latest_end_, end) == first && end < rows && !device.is_cpu() && count <= tiles().largest())
-    ahead_ = start(end, std::min(tiles().largest(), rows - end));
-  return loading->finish().narrow(0, 0, count);
-}
-
-at::Tensor Logits::give_up_whole() {
-  if (tensors > 1) store_whole();
-  return std::exchange(whole, {});
-}
-
-void Logits::store_whole() {
-  auto home = new_home(*this);
-  Storing(home, device, /*lag=*/0).add(0, whole);
-  away = home;
-}
-
-const void* Logits::idle_block() const {
-  const bool is_idle = whole.defined() && whole.use_count() == 1 && whole.storage().use_count() == 1;
-  return is_idle ? pool::block_of(whole.storage()) : nullptr;
-}
-
-void Logits::evict() {
-  Pretending pretending(account->mover().is_dry());
-  store_whole();
-  whole.reset();
-}
-
-std::optional<View> View::of(const at::Tensor& tensor) {
-  auto matrix = matrix_of(tensor);
+bool lies_in_rows(const at::Tensor& tensor) {
+  const auto matrix = matrix_of(tensor);
   if (!matrix || tensor.dim() == 0 || tensor.numel() == 0 || tensor.scalar_type() != matrix->dtype ||
-      tensor.stride(-1) != 1)
-    return std::nullopt;
-  const int64_t width = matrix->columns, offset = tensor.storage_offset();
-  View view{std::move(matrix), {offset / width}, offset % width, tensor.size(-1)};
-  for (int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) {
-    if (tensor.size(dim) > 1 && tensor.stride(dim) % width) return std::nullopt;
-    Rows rows;
-    for (int64_t row : view.rows)
-      for (int64_t index = 0; index < tensor.size(dim); ++index)
-        rows.push_back(row + index * tensor.stride(dim) / width);
-    view.rows = std::move(rows);
+      tensor.stride(-1) != 1 || tensor.size(-1) > matrix->columns)
+    return false;
+  for (int64_t dim = tensor.dim() - 1, extent = 1; dim >= 0; --dim) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) < extent) return false;
+    extent += (tensor.size(dim) - 1) * tensor.stride(dim);
   }
-  const bool is_in_order = std::ranges::adjacent_find(view.rows, std::greater_equal()) == view.rows.end();
-  return is_in_order && view.first_column + view.columns <= width ? std::optional(std::move(view)) : std::nullopt;
-}
-
-at::Tensor View::read(const Rows& wanted) const {
-  Rows own;
-  for (int64_t row : wanted) own.push_back(rows[row]);
-  return matrix->read(own).narrow(1, first_column, columns);
-}
-
-at::Tensor View::read(int64_t first, int64_t count) const {
-  return matrix->read({rows.begin() + first, rows.begin() + first + count}).narrow(1, first_column, columns);
-}
-
-MatrixPtr matrix_of(const at::Tensor& tensor) {
-  auto* provider = provider_of(tensor);
-  return provider ? provider->matrix : nullptr;
-}
-
-void set_matrix(const at::Tensor& tensor, MatrixPtr matrix) { provider_of(tensor)->set(std::move(matrix)); }
-
-at::Tensor tensor_of(MatrixPtr matrix, c10::IntArrayRef sizes) {
-  const auto geometry = Geometry::contiguous(sizes, matrix->dtype);
-  const auto device = matrix->device;
-  return lazy::guarded_if_lazy(geometry.over(lazy::LazyStorage::provided_by(
-      std::make_shared<InPieces>(std::move(matrix), Pretending::active), geometry.footprint().end, device, 0)));
+  return true;
 }
 
 }  // namespace memkit::pieces

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include <map>
+
 #include "torch/ops/dispatch_modes.h"
 #include "torch/pieces/proofs.h"
 #include "torch/writes/digest.h"
@@ -13,14 +15,15 @@ using split::Split;
 using split::Tile;
 
 torch::jit::Stack call_kernel(const Split& split, const Tile& tile, c10::ArrayRef<at::Tensor> tensors) {
+  torch::jit::Stack stack;
   auto run = [&] {
-    auto stack = split.call_of(tile, tensors);
+    stack = split.call_of(tile, tensors);
     split.op.callBoxed(stack);
-    return stack;
+    return stack[0].isTensor() ? stack[0].toTensor() : at::Tensor();
   };
-  // Only products are split under a dispatch mode, and each has one result.
-  if (!ops::is_under_dispatch_mode()) return run();
-  return {as_piece(split.op.schema().name(), [&] { return run()[0].toTensor(); })};
+  // To see whether a dispatch mode changes a result, the kernel runs twice.
+  split.op.schema().is_mutable() ? run() : as_piece(split.op.schema().name(), run);
+  return stack;
 }
 
 const split::Cut* cut_of(const split::Axis& axis, size_t result) {
@@ -106,14 +109,15 @@ torch::jit::Stack run_split(const split::Tiling& tiling, const Ports& operands, 
   return uncut;
 }
 
-at::Tensor run_split(const split::Tiling& tiling, const Ports& operands) {
-  at::Tensor result;
-  run_split(tiling, operands, [&](size_t, const Geometry& whole) {
+torch::jit::Stack run_split(const split::Tiling& tiling, const Ports& operands) {
+  std::map<size_t, at::Tensor> wholes;
+  auto results = run_split(tiling, operands, [&](size_t result, const Geometry& whole) {
     const auto options = at::TensorOptions(whole.dtype).device(tiling.split.device());
-    result = at::empty_strided(whole.sizes, whole.strides, options);
-    return std::make_unique<TensorPort>(result, /*reads=*/false, /*writes=*/true);
+    wholes[result] = at::empty_strided(whole.sizes, whole.strides, options);
+    return std::make_unique<TensorPort>(wholes[result], /*reads=*/false, /*writes=*/true);
   });
-  return result;
+  for (auto& [result, whole] : wholes) results[result] = std::move(whole);
+  return results;
 }
 
 Ports ports_of_tensors(const Split& split) {

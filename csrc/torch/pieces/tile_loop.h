@@ -15,8 +15,8 @@ using MakePort = c10::function_ref<std::unique_ptr<Port>(size_t result, const Ge
 
 // Runs the operator on each tile. Returns its results that no axis cuts, such as sizes, and None for each other one.
 torch::jit::Stack run_split(const split::Tiling& tiling, const Ports& operands, MakePort make_port);
-// The same for an operator with one result, which it returns whole.
-at::Tensor run_split(const split::Tiling& tiling, const Ports& operands);
+// The same, but it returns all results, whole.
+torch::jit::Stack run_split(const split::Tiling& tiling, const Ports& operands);
 
 // A port for each of the split's own tensors.
 Ports ports_of_tensors(const split::Split& split);

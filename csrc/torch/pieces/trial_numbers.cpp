@@ -84,4 +84,14 @@ at::Tensor pointwise_numbers(int64_t first, int64_t count, c10::ScalarType dtype
   return at::arange(first, first + count, c10::kLong).mul_(kOddStep).to(c10::kShort).view(dtype).nan_to_num_(1, 1, 1);
 }
 
+at::Tensor extreme_numbers(int64_t operand, int64_t count, c10::ScalarType dtype) {
+  if (!c10::isFloatingType(dtype)) return pointwise_numbers(operand, count, dtype);
+  constexpr double kNumbers[] = {0.0, -0.0, 1, -1, 17.3, -17.3, 90.1, -90.1, 1e30, -1e30, 1e-40, INFINITY, -INFINITY};
+  const auto numbers = at::empty({count}, c10::kDouble);
+  const int64_t repeats = std::pow(std::size(kNumbers), operand % 3);
+  for (int64_t i = 0; i < count; ++i)
+    numbers.mutable_data_ptr<double>()[i] = kNumbers[i / repeats % std::size(kNumbers)];
+  return numbers.to(dtype);
+}
+
 }  // namespace memkit::pieces

@@ -19,5 +19,7 @@ void fill_for_elements(const at::Tensor& tensor, int64_t bound, uint64_t seed);
 // For a pointwise operator, on the CPU: `count` numbers from `first` on. In a type of two bytes, each 65,536 of them
 // hold every finite value.
 at::Tensor pointwise_numbers(int64_t first, int64_t count, c10::ScalarType dtype);
+// Zeros of both signs, infinities and the like. Those of the first three operands meet in every combination.
+at::Tensor extreme_numbers(int64_t operand, int64_t count, c10::ScalarType dtype);
 
 }  // namespace memkit::pieces

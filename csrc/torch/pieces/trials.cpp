@@ -1,8 +1,7 @@
 #include "torch/pieces/trials.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
-
-#include <numeric>
 
 #include "torch/current_stream.h"
 #include "torch/lazy/buffers.h"
@@ -18,7 +17,6 @@ namespace {
 
 using split::Split;
 
-constexpr size_t kSmallestBorrowed = 128 << 10;
 // A result's first so many indices along each dimension show whether it is mostly numbers.
 constexpr int64_t kCorner = 8;
 
@@ -39,12 +37,12 @@ class Borrowing final : meter::Payer, meter::BeforeHostAllocation {
  private:
   // A pass gives up for borrowed pages only what no plan counts on, and `borrow_pages` asks for that.
   void make_room(size_t nbytes, meter::Giving giving) override {
-    if (!device_.is_cpu() || nbytes < kSmallestBorrowed || giving == meter::Giving::kUnplanned)
+    if (!device_.is_cpu() || nbytes < pool::kSmallestOutside || giving == meter::Giving::kUnplanned)
       ask_outer(nbytes, giving);
   }
 
   meter::Loan reserve(c10::Device device, size_t nbytes) override {
-    if (device != device_ || nbytes < kSmallestBorrowed) return {};
+    if (device != device_ || nbytes < pool::kSmallestOutside) return {};
     if (device.is_cpu()) {
       give_way(device, nbytes);
       const auto pages = tiers::Engine::borrow_pages(nbytes, 0, folder_);
@@ -189,24 +187,33 @@ bool splits_exactly(const split::Tiling& tiling, const std::string& folder, Tria
   });
 }
 
-bool sum_splits_exactly(const at::Tensor& like, Along along, const Blocks& blocks, const std::string& folder) {
-  const int dim = along == Along::kColumns;
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::sum", "dim_IntList");
-  return prove(op, c10::str(dim, ";", blocks.size(0), ";", describe(like)), like.device(), Trial::kAlways, [&] {
-    const auto trial = borrow_like(like, folder);
-    const auto dense =
-        trial.is_contiguous()
-            ? trial
-            : borrow_like(hollow(Geometry::contiguous(like.sizes(), like.scalar_type()), like.device()), folder);
-    const auto matrix = dense.view({-1, like.size(-1)});
-    if (const Borrowing for_the_numbers(like.device(), folder); true) fill_for_sums(matrix, 1 - dim, -1, 0);
-    if (!dense.is_same(trial)) trial.copy_(dense);
-    std::vector<int64_t> leading(like.dim() - 1);
-    std::iota(leading.begin(), leading.end(), 0);
-    const auto whole = (dim ? trial.sum(leading) : trial.sum(-1)).flatten();
-    for (size_t index = 0; index < blocks.count(); ++index) {
-      const int64_t first = blocks.first(index), size = blocks.size(index);
-      if (!matrix.narrow(dim, first, size).clone().sum(1 - dim).equal(whole.narrow(0, first, size))) return false;
+bool rounds_alike(const Split& split) {
+  std::ostringstream claim("in any slices;", std::ios::ate);
+  for (const auto& argument : split.arguments) {
+    const bool has_elements = argument.isTensor() && argument.toTensor().dim() > 0;
+    claim << (has_elements          ? c10::str(argument.toTensor().scalar_type(), ";")
+              : argument.isTensor() ? describe(argument.toTensor())
+                                    : c10::str(argument, ";"));
+  }
+  return prove(split.op, c10::str(claim.str(), split.device()), split.device(), Trial::kAlways, [&] {
+    constexpr int64_t kAtOnce = 4096, kAll = 1 << 16;
+    for (int64_t first = 0; first <= kAll; first += kAtOnce) {
+      std::vector<at::Tensor> dense, with_gaps;
+      for (const auto& operand : split.operands) {
+        const int64_t index = dense.size();
+        const auto numbers = first < kAll ? pointwise_numbers(first + index, kAtOnce, operand.geometry.dtype)
+                                          : extreme_numbers(index, kAtOnce, operand.geometry.dtype);
+        dense.push_back(numbers.to(split.device()));
+        // A kernel has only scalar code for elements with gaps between them.
+        with_gaps.push_back(at::empty({kAtOnce, 2}, dense.back().options()).select(1, 0).copy_(dense.back()));
+      }
+      auto result_of = [&](c10::ArrayRef<at::Tensor> tensors) {
+        auto stack = split.trial_call(tensors);
+        split.op.callBoxed(stack);
+        const auto result = stack[0].toTensor().contiguous();
+        return result.masked_fill(result.isnan(), 1);
+      };
+      if (!have_same_bits(result_of(dense), result_of(with_gaps))) return false;
     }
     return true;
   });

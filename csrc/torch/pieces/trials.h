@@ -15,10 +15,8 @@ using split::Blocks;
 // The operands' bytes are not read.
 bool splits_exactly(const split::Tiling& tiling, const std::string& folder, Trial trial = Trial::kAlways);
 
-enum class Along { kRows, kColumns };
-
-// Whether summing a tensor like this one over its last dimension can be split by rows, or over all others by columns.
-bool sum_splits_exactly(const at::Tensor& like, Along along, const Blocks& blocks, const std::string& folder);
+// For a pointwise operator: whether its vector code and its scalar code agree, but for the bits of a NaN.
+bool rounds_alike(const split::Split& split);
 
 // A tensor for a trial to imitate: it has a layout and an alignment, and no bytes.
 at::Tensor hollow(const Geometry& geometry, c10::Device device, size_t misalignment = 0);

@@ -12,7 +12,7 @@ namespace memkit::pool {
 namespace {
 
 // Each loan takes one of the process's 65,530 mappings, and time of the thread that sheds pages.
-constexpr size_t kSmallestLoan = 128 << 10, kMostMappings = 1024;
+constexpr size_t kMostMappings = 1024;
 // Once operands overflow, they leave this part of the room to the kernel's smaller blocks.
 constexpr int64_t kLeftForBlocks = 8;
 
@@ -43,7 +43,7 @@ int64_t Overflow::room() const {
 
 // On the CPU, a save has its own way of lending, which works on a full disk too.
 bool Overflow::is_possible_for(size_t nbytes) const {
-  return nbytes >= kSmallestLoan && !account_.is_closed() && !account_.mover().is_dry() &&
+  return nbytes >= kSmallestOutside && !account_.is_closed() && !account_.mover().is_dry() &&
          !(account_.device().is_cpu() && AddressScope::is_saving()) && BorrowedPages::count() < kMostMappings &&
          !account_.is_capturing();
 }
@@ -112,7 +112,7 @@ void Overflow::lend_operands(const Lease::Items& items) {
   });
   const int64_t most = room() - room() / kLeftForBlocks;
   // A small operand may be read again and again, as a convolution's weight is.
-  const size_t smallest = std::max<int64_t>(kSmallestLoan, most / kLeftForBlocks / std::ssize(cells));
+  const size_t smallest = std::max<int64_t>(kSmallestOutside, most / kLeftForBlocks / std::ssize(cells));
   for (const auto& [cell, writes] : cells) {
     if (int64_t(need) <= most || cell->size < smallest || !lend_without_room(cell, writes, used[cell])) continue;
     need -= cell->size;

@@ -15,6 +15,9 @@
 
 namespace memkit::pool {
 
+// A smaller operand, result or block is always in the device's memory while its kernel runs.
+inline constexpr size_t kSmallestOutside = 128 << 10;
+
 // Before pinned memory that kernels have been given can be freed. The pinned pool knows only of copies.
 void wait_for_kernels(c10::Stream stream) noexcept;
 

@@ -45,11 +45,6 @@ bool is_the_programs_work() {
          !lazy::RecipeLock::held_by_this_thread();
 }
 
-bool only_calls_others(const c10::OperatorHandle& op) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
-}
-
 // Those that the call reads whole, and whose memory torch has not allocated.
 std::vector<at::Tensor> large_foreign_operands(const ops::KernelCall& call) {
   std::vector<at::Tensor> found;
@@ -64,7 +59,7 @@ std::vector<at::Tensor> large_foreign_operands(const ops::KernelCall& call) {
 
 void charge_operator(const ops::KernelCall& call) {
   if (ops::IsInsideKernel::active || !is_the_programs_work() || ops::facts_of(call.op).is_view ||
-      only_calls_others(call.op))
+      ops::only_calls_others(call.op))
     return call.run();
   auto device = call.device();
   // Tensors of the pinned role must stay pinned.

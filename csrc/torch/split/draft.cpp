@@ -20,9 +20,10 @@ constexpr Rule kRules[] = {
     {"splits_as_concatenation", &concatenation, kLittle},
     {"splits_as_padding", &padding, kLittle},
     {"splits_as_slice_gradient", &slice_gradient, kMuch},
+    {"splits_as_gathering", &gathering, kLittle},
     {"splits_as_embedding", &embedding, kMuch},
     {"splits_as_embedding_gradient", &embedding_gradient, kMuch},
-    {"keeps_rows", &softmax, kLittle},
+    {"splits_as_softmax", &softmax, kLittle},
     {"splits_as_reduction", &reduction, kLittle},
     {"splits_as_row_norm", &row_norm, kLittle},
     {"splits_as_row_norm_gradients", &row_norm_gradients, kLittle},
@@ -39,17 +40,15 @@ constexpr Rule kRules[] = {
 const Rule* find_rule(const c10::OperatorHandle& op) {
   const auto& schema = op.schema();
   auto has = [&](const char* fact) { return ops::listed(fact, op.operator_name()) != ops::Listed::kNo; };
-  const bool only_calls_others = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-                                 !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
-                                 !op.hasKernelForDispatchKey(c10::DispatchKey::CUDA);
-  if (only_calls_others || std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return nullptr;
+  if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return nullptr;
   for (const auto& rule : kRules)
     if (has(rule.fact)) return &rule;
   const auto& facts = ops::facts_of(op);
   const bool is_pointwise =
       op.hasTag(at::Tag::pointwise) || has("moves_elements") || has("pointwise") || has("splits_as_pointwise");
   const bool gives_a_tensor = schema.returns().size() == 1 && schema.returns()[0].type()->cast<c10::TensorType>();
-  return is_pointwise && gives_a_tensor && !facts.random && !facts.is_view ? &kPointwise : nullptr;
+  return is_pointwise && gives_a_tensor && !facts.random && !facts.is_view && !ops::only_calls_others(op) ? &kPointwise
+                                                                                                          : nullptr;
 }
 
 const Rule* rule_of(const c10::OperatorHandle& op) {

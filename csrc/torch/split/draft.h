@@ -45,8 +45,8 @@ inline int64_t usual_multiple(int64_t length) { return length >= 1024 ? 64 : 1; 
 using Drafts = std::vector<Draft>;
 
 // In elements.cpp.
-Drafts pointwise(Draft), concatenation(Draft), padding(Draft), slice_gradient(Draft), embedding(Draft),
-    embedding_gradient(Draft);
+Drafts pointwise(Draft), concatenation(Draft), padding(Draft), slice_gradient(Draft), gathering(Draft),
+    embedding(Draft), embedding_gradient(Draft);
 // In rows.cpp.
 Drafts softmax(Draft), reduction(Draft), row_norm(Draft), row_norm_gradients(Draft), group_norm(Draft),
     batch_norm(Draft), picked_loss_gradient(Draft);

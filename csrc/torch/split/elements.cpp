@@ -35,6 +35,15 @@ bool has_one_type(const Draft& draft) {
   return true;
 }
 
+bool is_rounded_once(const Draft& draft) {
+  auto is_floating = [](const Operand& operand) { return c10::isFloatingType(operand.geometry.dtype); };
+  if (!std::ranges::all_of(draft.operands, is_floating) ||
+      !c10::isFloatingType(requested_type(draft).value_or(c10::kFloat)))
+    return false;
+  return draft.is("moves_elements") || (draft.is("arithmetic") && has_one_type(draft) &&
+                                        (!draft.has("alpha") || draft.argument("alpha").toScalar().equal(1)));
+}
+
 void add_flat_axis(Draft& draft, Tails tails) {
   const int64_t numel = draft.operands[0].geometry.numel();
   for (auto& operand : draft.operands) operand.geometry = operand.geometry.elements(0, numel);
@@ -52,6 +61,30 @@ bool loops_as_the_whole(const Split& split, const Tile& tile) {
   for (size_t i = 0; i < split.operands.size(); ++i)
     whole.push_back(split.operands[i].geometry), part.push_back(tile.operands[i].packed);
   return loops_alike(whole, part, at::get_num_threads());
+}
+
+// The indices of `place` that lie in `interval`, counted from its first.
+Interval share_of(Interval place, Interval interval) {
+  auto within = [&](int64_t index) { return std::clamp<int64_t>(index - place.first, 0, place.count); };
+  return {within(interval.first), within(interval.end()) - within(interval.first)};
+}
+
+// Along the dimension that was sliced, a tile has its share of the gradient, or none of it.
+void add_sliced_axis(Draft& draft, int64_t dim, int64_t length) {
+  auto bound = [&](const char* name) {
+    const int64_t index = draft.argument(name).toInt();
+    return std::clamp<int64_t>(index < 0 ? index + length : index, 0, length);
+  };
+  const Interval place{bound("start"), bound("end") - bound("start")};
+  if (place.count != draft.size("grad_output", dim)) return;
+  auto& axis = draft.add_axis(length, 1, {}, {{0, dim}});
+  axis.reach = [=](Interval interval, std::vector<Box>& boxes) { boxes[0][dim] = share_of(place, interval); };
+  axis.rewrite = [=, sizes = draft.index_of("input_sizes"), start = draft.index_of("start"),
+                  end = draft.index_of("end")](Interval interval, ops::Arguments& call) {
+    const Interval inside = share_of(interval, place);
+    call[sizes].toList().set(dim, interval.count);
+    call[start] = inside.first, call[end] = inside.end();
+  };
 }
 
 void set_sizes(Draft& draft, c10::DimVector sizes) {
@@ -81,7 +114,8 @@ Drafts pointwise(Draft draft) {
   draft.reads_each_element = Split::kOnce;
   draft.workspace_factor = first.is_cpu() && !has_one_type(draft) && !draft.is("moves_elements");
   draft.needs_proof = !draft.is("moves_elements") && !tails_of(draft.op);
-  const bool has_tails = first.is_cpu() && !(draft.is("moves_elements") && has_one_type(draft));
+  const bool has_tails = draft.has_tails = first.is_cpu() && !(draft.is("moves_elements") && has_one_type(draft));
+  draft.rounds_once = is_rounded_once(draft);
 
   auto lies_as_the_first = [&](const Operand& operand) { return lie_alike(operand.tensor, first); };
   const bool changes_order = draft.has("memory_format") && !draft.argument("memory_format").isNone() &&
@@ -128,12 +162,7 @@ Drafts concatenation(Draft draft) {
       if (dim != along) draft.cut(axis, operand, dim);
   }
   draft.axes[along].reach = [places, along](Interval interval, std::vector<Box>& boxes) {
-    for (const auto& [operand, place] : places) {
-      auto within = [&, place = place](int64_t index) {
-        return std::clamp<int64_t>(index - place.first, 0, place.count);
-      };
-      boxes[operand][along] = {within(interval.first), within(interval.end()) - within(interval.first)};
-    }
+    for (const auto& [operand, place] : places) boxes[operand][along] = share_of(place, interval);
   };
   set_sizes(draft, std::move(sizes));
   draft.needs_proof = false, draft.reads_each_element = Split::kOnce;
@@ -164,13 +193,38 @@ Drafts slice_gradient(Draft draft) {
   const bool selects = draft.has("index");
   if (along < 0 || along >= dims || draft.dims_of("grad_output") != dims - selects) return {};
   for (int64_t dim = 0; dim < dims; ++dim) {
-    if (dim == along) continue;
+    if (dim == along) {
+      if (!selects && draft.argument("step").toInt() == 1) add_sliced_axis(draft, dim, sizes[dim]);
+      continue;
+    }
     draft.add_axis(sizes[dim], 1, {{"grad_output", dim - (selects && dim > along)}}, {{0, dim}}).rewrite =
         [dim, place = draft.index_of("input_sizes")](Interval interval, ops::Arguments& call) {
           call[place].toList().set(dim, interval.count);
         };
   }
+  draft.result = Geometry::contiguous(sizes, draft.operands[0].geometry.dtype);
   draft.result_bytes = c10::multiply_integers(sizes) * draft.itemsize();
+  draft.needs_proof = false, draft.reads_each_element = Split::kOnce;
+  return {std::move(draft)};
+}
+
+// `gather` and its gradient, along each other dimension.
+Drafts gathering(Draft draft) {
+  const int64_t dims = draft.dims_of("self"), given = draft.argument("dim").toInt(),
+                along = given < 0 ? given + dims : given;
+  const bool is_backward = draft.has("grad");
+  if (along < 0 || along >= dims || draft.dims_of("index") != dims || draft.argument("sparse_grad").toBool()) return {};
+  // With several picks in a row, an accelerator adds their gradients in any order.
+  if (is_backward && !draft.device().is_cpu() && draft.size("index", along) != 1) return {};
+  for (int64_t dim = 0; dim < dims; ++dim) {
+    if (dim == along) continue;
+    draft.is_regular &= draft.size("index", dim) == draft.size("self", dim);
+    draft.add_common_axis(draft.size("self", dim), dim, dim);
+  }
+  if (is_backward) draft.ignore_values_of("self");
+  draft.result = Geometry::contiguous(draft.argument(is_backward ? "self" : "index").toTensor().sizes(),
+                                      draft.operands[0].geometry.dtype);
+  draft.result_bytes = draft.result->footprint().end;
   draft.needs_proof = false, draft.reads_each_element = Split::kOnce;
   return {std::move(draft)};
 }

@@ -6,8 +6,8 @@
 namespace memkit::split {
 namespace {
 
-// So many elements fill a whole number of a GPU's widest loads, in every type of two bytes or more.
-constexpr int64_t kAlignedElements = 8;
+// So many rows fill a whole number of a GPU's widest loads, in every type of two bytes or more.
+constexpr int64_t kAlignedRows = kWidestLoadBytes / 2;
 constexpr int64_t kStatisticBytes = 4;
 
 // Empty if it names none, or one that is not there.
@@ -51,7 +51,7 @@ Drafts softmax(Draft draft) {
   if (is_last && std::ranges::all_of(draft.operands, [](const Operand& each) { return each.tensor.is_contiguous(); })) {
     for (auto& operand : draft.operands)
       operand.geometry.sizes = {rows, columns}, operand.geometry.strides = {columns, 1};
-    draft.add_common_axis(rows, 0, 0).multiple = kAlignedElements;
+    draft.add_common_axis(rows, 0, 0).multiple = first.is_cpu() || columns % kAlignedRows == 0 ? 1 : kAlignedRows;
     draft.needs_proof = false, draft.merges_dims = true, draft.result_sizes = c10::DimVector(first.sizes());
     return {std::move(draft)};
   }
@@ -80,6 +80,10 @@ Drafts reduction(Draft draft) {
   if (draft.is("adds_plainly"))
     draft.pair({}, {"self", std::ranges::max(reduced, {}, [&](int64_t dim) { return sizes[dim]; })});
   draft.workspace_factor = draft.op.operator_name().name == "aten::logsumexp";
+  // It takes the first of equal elements in any row of a tile as it does in the whole.
+  if (draft.is("picks_an_element") && reduced == c10::DimVector{std::ssize(sizes) - 1} &&
+      draft.operands[0].geometry.strides.back() == 1)
+    draft.needs_proof = false;
   return {std::move(draft)};
 }
 
@@ -167,7 +171,8 @@ Drafts picked_loss_gradient(Draft draft) {
   draft.ignore_values_of("self");
   const auto& logits = draft.argument("self").toTensor();
   draft.result_bytes = logits.nbytes();
-  draft.is_regular &= logits.is_contiguous();
+  draft.is_regular &= dims == 2 || logits.is_contiguous();
+  draft.result = Geometry::contiguous(logits.sizes(), logits.scalar_type());
   draft.needs_proof = false, draft.reads_each_element = Split::kOnce;
   return {std::move(draft)};
 }

@@ -30,6 +30,12 @@ bool has_the_order_of(const Geometry& result, const at::Tensor& operand) {
 
 }  // namespace
 
+bool Split::hides_order() const {
+  auto is_narrow = [](const Operand& each) { return c10::isReducedFloatingType(each.geometry.dtype); };
+  return needs_proof && reads_each_element != kOnce && std::ranges::any_of(operands, is_narrow) &&
+         !std::ranges::count(operands, -1, &Operand::sign);
+}
+
 Tile Split::tile(c10::ArrayRef<Interval> intervals) const {
   std::vector<Box> boxes;
   for (const auto& operand : operands) boxes.push_back(all_of(operand.geometry));
@@ -47,6 +53,11 @@ Tile Split::tile(c10::ArrayRef<Interval> intervals) const {
 ops::Arguments Split::call_of(const Tile& tile, c10::ArrayRef<at::Tensor> tensors) const {
   auto call = ops::copy_arguments(arguments);
   for (size_t i = 0; i < operands.size(); ++i) ops::put(call, operands[i].position, tensors[i]);
+  adapt(tile, call);
+  return call;
+}
+
+void Split::adapt(const Tile& tile, ops::Arguments& call) const {
   if (merges_dims)
     if (const auto dim = op.schema().argumentIndexWithName("dim")) call[*dim] = -1;
   if (!only_results.empty()) {
@@ -56,7 +67,6 @@ ops::Arguments Split::call_of(const Tile& tile, c10::ArrayRef<at::Tensor> tensor
   for (size_t axis = 0; axis < axes.size(); ++axis)
     if (axes[axis].rewrite && tile.intervals[axis].count < axes[axis].length)
       axes[axis].rewrite(tile.intervals[axis], call);
-  return call;
 }
 
 ops::Arguments Split::trial_call(c10::ArrayRef<at::Tensor> tensors) const {

@@ -10,6 +10,7 @@
 //   images.cpp    convolutions, pooling and upsampling
 //   loops.h       where a CPU's pointwise kernel has vector code, and where it has scalar code
 //   tiling.h      choosing the tiles
+//   slices.h      the tiles of any run of the result
 #pragma once
 
 #include <functional>
@@ -66,9 +67,17 @@ struct Split {
 
   c10::Device device() const { return operands[0].tensor.device(); }
   bool makes(size_t result) const { return only_results.empty() || std::ranges::count(only_results, result); }
+  // Whether it is pointwise, and all its tensors are one run of elements.
+  bool is_flat() const { return merges_dims && axes[0].borders; }
+  // Whether its tiles may begin and end at any index.
+  bool is_exact_anywhere() const { return !needs_proof && !allows && !has_tails; }
+  // Whether a proof would show another order of summing in only a few results, since they are rounded to a narrow type.
+  bool hides_order() const;
   Tile tile(c10::ArrayRef<Interval> intervals) const;
   // The call of one tile, with a tensor for each operand.
   ops::Arguments call_of(const Tile& tile, c10::ArrayRef<at::Tensor> tensors) const;
+  // Makes a tile's call of one that has the tile's tensors, and otherwise the whole's arguments.
+  void adapt(const Tile& tile, ops::Arguments& call) const;
   // The whole call, on other tensors. Those without dimensions get values that hide no difference.
   ops::Arguments trial_call(c10::ArrayRef<at::Tensor> tensors) const;
   // Sets `result` from a call on a miniature, where the rule asks for that. False if that call fails, or leaves a
@@ -83,7 +92,9 @@ struct Split {
 
   bool needs_proof = true;                                  // Or else it is exact by construction.
   std::function<bool(const Split&, const Tile&)> allows{};  // If it is exact, or quick, for only some tiles.
-  int64_t index_bound = 2;                                  // A proof's integers stay below it.
+  bool has_tails = false;    // Whether scalar code, which ends its loops, may give other bits than its vector code.
+  bool rounds_once = false;  // Then all its code gives the same bits, but for those of a NaN.
+  int64_t index_bound = 2;   // A proof's integers stay below it.
 
   // What it costs.
   int64_t result_bytes = 0;

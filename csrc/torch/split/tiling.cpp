@@ -84,16 +84,10 @@ std::optional<double> cost_of(const Tiling& tiling, const Tile& tile) {
   return bytes + runs * kCostOfRun + tiling.count() * kCostOfTile + lateness;
 }
 
-bool hides_order(const Split& split) {
-  auto is_narrow = [](const Operand& each) { return c10::isReducedFloatingType(each.geometry.dtype); };
-  return split.needs_proof && split.reads_each_element != Split::kOnce &&
-         std::ranges::any_of(split.operands, is_narrow) && !std::ranges::count(split.operands, -1, &Operand::sign);
-}
-
 // All tiles have the sizes of one at a corner.
 bool is_allowed(const Tiling& tiling) {
   const auto& split = tiling.split;
-  const bool must_be_large = hides_order(split);
+  const bool must_be_large = split.hides_order();
   if (tiling.is_the_whole() || (!split.allows && !must_be_large)) return true;
   for (size_t corner = 0; corner < size_t(1) << split.axes.size(); ++corner) {
     Intervals intervals;
@@ -172,6 +166,17 @@ Tiling Tiling::along(Split split, size_t axis, const Blocks& blocks) {
   Tiling tiling{std::move(split), {}};
   for (const auto& each : tiling.split.axes) tiling.borders.push_back(in_about(each, 1));
   tiling.borders[axis] = blocks.borders();
+  return tiling;
+}
+
+Tiling Tiling::in_order(Split split, int64_t count) {
+  Tiling tiling{std::move(split), {}};
+  tiling.borders.resize(tiling.split.axes.size());
+  for (size_t index = tiling.borders.size(); index-- > 0;) {
+    const Axis& axis = tiling.split.axes[index];
+    tiling.borders[index] = axis.borders ? axis.borders(count) : Blocks(axis.length, count, 1).borders();
+    count /= axis.length;
+  }
   return tiling;
 }
 

@@ -27,6 +27,8 @@ class Blocks {
 struct Tiling {
   // Along one axis.
   static Tiling along(Split split, size_t axis, const Blocks& blocks);
+  // In the order of the axes' indices, about `count` of them at a time.
+  static Tiling in_order(Split split, int64_t count);
   // The tiles that fit `room` and move the fewest bytes, if any are exact and worth their copies.
   static std::optional<Tiling> within(Split split, int64_t room);
 

@@ -24,7 +24,7 @@ c10::Storage copy_of(const c10::Storage& storage) {
   if (!storage.device().is_cpu() || lazy::is_offloaded(lazy::bytes_of(storage)) || !lazy::misalignment_of(storage))
     return lazy::storage_of(lazy::bytes_of(storage).clone());
   auto copy = lazy::allocate(storage.nbytes(), c10::kCPU, nullptr, lazy::misalignment_of(storage));
-  lazy::copy_bytes(storage, copy, {0, storage.nbytes()});
+  lazy::copy_bytes({storage}, {copy}, {0, storage.nbytes()});
   return copy;
 }
 
