@@ -70,7 +70,18 @@ def pointwise(draw):
     yield from (a.add_(b, alpha=0.3), a.mul_(a), b.copy_(row), a.masked_fill_(row > 0, -0.0))
 
 
-@rule("cat", "constant_pad_nd", "slice_backward", "select_backward")
+@rule("mul", "tanh", "sub", "relu_")
+def chains(draw):
+    sizes = draw.sizes(2)
+    a, b = draw.strided(*sizes), draw.strided(*sizes)
+    for _ in range(3):
+        before = a * 1.5
+        a.add_(b.tanh(), alpha=0.7)
+        yield from (((before - a).relu_() * b).sigmoid(), before, a)
+    yield draw.dense(sizes[0], 1) - draw.dense(sizes[1])
+
+
+@rule("cat", "constant_pad_nd", "slice_backward", "select_backward", "gather")
 def moving_elements(draw):
     sizes = draw.sizes(3)
     a, dim = draw.strided(*sizes), draw.randrange(3)
@@ -78,6 +89,8 @@ def moving_elements(draw):
     yield from (torch.cat([b, a, a.new_empty(0), b], dim), F.pad(a, (draw.randint(0, 3), 2), value=1.5))
     yield from draw.with_gradients(lambda x: x[:, 1:], a)
     yield from draw.with_gradients(lambda x: x[:, 1], a)
+    yield from draw.with_gradients(lambda x: x[7:-2], a)
+    yield a.gather(2, draw.indices(sizes[2], *sizes[:2], 3))
 
 
 @rule("embedding", "embedding_dense_backward")

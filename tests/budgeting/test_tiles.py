@@ -34,6 +34,26 @@ def test_nothing_is_split_that_fits():
     assert "Ran in tiles: aten::cat (" in str(handle) and "slow" not in str(handle)
 
 
+def test_what_lies_between_the_operators_of_a_chain_is_never_written():
+    def chain(x):
+        return ((x * 2 + 1).tanh() * x).relu().view(-1, 512).sum(-1)
+
+    with memkit.budget(BUDGET) as handle:
+        x = torch.linspace(-1, 1, ELEMENTS)
+        chain(x)
+        before = handle.moved_bytes
+        sums = chain(x)
+        moved = handle.moved_bytes - before
+    assert_same(sums, chain(torch.linspace(-1, 1, ELEMENTS)))
+    assert moved < 3.5 * x.nbytes  # The input comes in, and the last value leaves and comes back for the sum.
+
+
+def test_small_operands_that_broadcast_to_a_large_result_go_in_tiles():
+    with memkit.budget(BUDGET) as handle:
+        torch.ones(2048, 1) - torch.ones(2048)
+    assert "Ran in tiles: aten::sub (" in str(handle) and "slow" not in str(handle)
+
+
 def test_a_write_in_tiles_reaches_aliases_and_autograd():
     with within(BUDGET), memkit.budget(BUDGET) as handle:
         weight, tensor = torch.ones((), requires_grad=True), torch.ones(ELEMENTS)

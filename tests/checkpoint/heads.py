@@ -43,6 +43,10 @@ def sequence_by_sequence(logits):
     return torch.stack([scores.log_softmax(-1).gather(-1, chosen) for scores, chosen in pairs]).mean()
 
 
+def masked(logits):
+    return cross_entropy()(logits.masked_fill(torch.arange(VOCABULARY, device=logits.device) > VOCABULARY - 3, -1e4))
+
+
 LOSSES = {
     "mean": cross_entropy(),
     "sum": cross_entropy(reduction="sum"),
@@ -50,7 +54,7 @@ LOSSES = {
     "class weights": cross_entropy(weight=torch.linspace(0.5, 2, VOCABULARY)),
     "label smoothing": cross_entropy(label_smoothing=0.1),
     "scaled and capped": lambda logits: cross_entropy()(torch.tanh(logits * 0.7 / 30) * 30),
-    **{function.__name__: function for function in (shifted, unpadded, preference, sequence_by_sequence)},
+    **{loss.__name__: loss for loss in (shifted, unpadded, preference, sequence_by_sequence, masked)},
 }
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import torch_memkit as memkit
-from tests.checkpoint.heads import LOGITS, LOSSES, WIDTH, LanguageModel
+from tests.checkpoint.heads import LOGITS, LOSSES, SHAPE, WIDTH, LanguageModel
+from tests.checkpoint.logit_programs import assert_program_on_logits
 from tests.checkpoint.support import assert_same_history, backward_of, compare, fresh, smallest_budget, train
 from tests.support import assert_same, run_python
 
@@ -97,6 +98,26 @@ def test_logits_are_not_left_whole_if_other_gradients_need_their_room(width, lay
             return [super().forward()[0] + self.critic(torch.ones(4, width)).mean()]
 
     compare(WithCritic, step, budget=BUDGETS["whole, once"], predicts=False, set_to_none=True)
+
+
+@pytest.mark.parametrize("way", BUDGETS)
+@pytest.mark.parametrize("kept", [slice(-100, None), slice(3, 120)])
+def test_a_frozen_head_on_a_slice_of_each_sequence(way, kept):
+    """As with `logits_to_keep`. Torch then multiplies each sequence by itself."""
+
+    class Scorer(LanguageModel):
+        def forward(self):
+            hidden = self.body(self.table(torch.arange(SHAPE[0] * SHAPE[1]).view(SHAPE)))
+            scores = self.head(hidden[:, kept]).log_softmax(-1)
+            return [scores.gather(2, torch.ones(*scores.shape[:2], 1, dtype=torch.long)).mean()]
+
+    compare(functools.partial(Scorer, frozen=True), step, budget=BUDGETS[way], steps=2, predicts=False)
+
+
+@pytest.mark.parametrize("way", BUDGETS)
+@pytest.mark.parametrize("seed", range(12))
+def test_any_program_on_the_logits_has_the_same_bits(seed, way):
+    assert_program_on_logits(seed, BUDGETS[way])
 
 
 def test_an_operator_with_no_method_takes_the_plain_path_and_says_so():

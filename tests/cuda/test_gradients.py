@@ -8,6 +8,7 @@ from torch import nn
 
 import torch_memkit as memkit
 from tests.checkpoint.heads import LOGITS, LOSSES, LanguageModel
+from tests.checkpoint.logit_programs import assert_program_on_logits
 from tests.checkpoint.support import Lambda, batch, blocks, fresh
 from tests.support import assert_same
 
@@ -123,3 +124,8 @@ def test_threads_that_share_the_generator_each_recompute_their_own_dropout():
     threads = [threading.Thread(target=passes) for _ in range(2)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert agree == [True] * 10 and "native_dropout" in str(plan).partition("Recomputed:")[2]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_program_on_the_logits_has_the_same_bits(seed):
+    assert_program_on_logits(seed, [LOGITS // 2, LOGITS * 5 // 4][seed % 2], "cuda")

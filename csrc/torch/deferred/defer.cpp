@@ -138,6 +138,7 @@ bool defer(pool::Account& account, const lazy::Call& call) {
   if (model.numel() < 2 || !model.is_non_overlapping_and_dense()) return false;
 
   const auto callers_excluded_keys = c10::impl::tls_local_dispatch_key_set().excluded_;
+  const bool is_inference = c10::InferenceMode::is_enabled();
   ops::BareKernels bare;
   ops::CapturedCall captured(call.op, call.arguments(), device.type());
   captured.settings.grad = captured.settings.autocast = false;
@@ -175,6 +176,7 @@ bool defer(pool::Account& account, const lazy::Call& call) {
   if (facts.makes_results) {
     auto geometry = Geometry::of(model);
     geometry.dtype = trial.result.scalar_type(), geometry.offset = 0;
+    const c10::InferenceMode as_the_callers(is_inference);
     result = lazy::guarded_if_lazy(geometry.over(account.new_storage(model.numel() * geometry.itemsize())));
     pool::cell_of(result)->note_write();
   }

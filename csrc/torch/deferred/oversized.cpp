@@ -41,6 +41,20 @@ std::optional<Tiling> tiling_of(Split split, int64_t room) {
   return Tiling::within(std::move(split), room);
 }
 
+// A quick guess that errs upwards. Small operands may broadcast to any size, as a column and a row do.
+int64_t most_bytes_of(const lazy::Call& call, int64_t cell_bytes) {
+  const int64_t growth = Split::most_growth(call.op);
+  if (growth == 0) return 0;
+  c10::DimVector from_last;
+  for (const auto& operand : call.operands) {
+    const auto sizes = operand.tensor.sizes();
+    from_last.resize(std::max(from_last.size(), sizes.size()), 1);
+    for (size_t dim = 0; dim < sizes.size(); ++dim) from_last[dim] = std::max(from_last[dim], sizes.rbegin()[dim]);
+  }
+  const double elements = std::accumulate(from_last.begin(), from_last.end(), 1.0, std::multiplies());
+  return std::max<int64_t>(cell_bytes * growth, std::min(elements * sizeof(double), 0x1p60));
+}
+
 bool fills_its_storage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == lazy::storage_of(tensor).nbytes();
 }
@@ -196,7 +210,7 @@ std::function<void()> plan_tiles(pool::Account& account, const lazy::Call& call)
     cell_bytes += cell->size;
   }
   const auto scope = pool::Scope::current();
-  if (!overflow.is_needed_for(cell_bytes * Split::most_growth(call.op)) || ops::facts_of(call.op).reads_only_shapes ||
+  if (!overflow.is_needed_for(most_bytes_of(call, cell_bytes)) || ops::facts_of(call.op).reads_only_shapes ||
       (scope && scope.get() != &account) || meter::Meter::leaving_out_depth() > 0 || call.is_under_dispatch_mode() ||
       ops::Substitute::is_waiting() || ops::only_calls_others(call.op))
     return nullptr;
