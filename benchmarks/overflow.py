@@ -78,6 +78,7 @@ def longest_context() -> None:
     ways = {
         "plain": ((), (), LENGTHS),
         "transformers' checkpointing": ((), ("checkpointing",), LENGTHS),
+        "that, with TRL's chunked head": ((), ("checkpointing", "chunked"), LENGTHS),
         "`run`": (within(CONTEXT_BUDGET), (), LENGTHS[-1:]),
     }
     for way, (command, options, lengths) in ways.items():
