@@ -3,9 +3,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 
-#include <future>
-
 #include "core/mt19937.h"
+#include "core/plain_threads.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/vector_draws.h"
 
@@ -190,20 +189,12 @@ void skip_draw(Step& step, at::Generator generator, c10::Device device, bool may
   cpu(generator).set_next_double_normal_sample(cpu(after).next_double_normal_sample());
 }
 
-// Plain threads, not OpenMP: they also work inside a parallel region and in a forked child.
 void draw_elements(const Step& step, const Window& window, int64_t first, int64_t last) {
-  const int64_t parts = std::clamp<int64_t>((last - first) / kElementsPerThread, 1, at::get_num_threads());
-  auto border = [&](int64_t part) { return first + (last - first) * part / parts; };
-  std::vector<std::future<void>> others;
-  for (int64_t part = 0; part < parts - 1; ++part) {
-    others.push_back(std::async(std::launch::async, [&, part] {
-      BareKernels bare;
-      std::fesetenv(&step.call.settings.floating_point);
-      draw_in_order(step, window, border(part), border(part + 1));
-    }));
-  }
-  draw_in_order(step, window, border(parts - 1), last);
-  for (auto& other : others) other.get();
+  share_among_threads(first, last, kElementsPerThread, at::get_num_threads(), [&](int64_t begin, int64_t end) {
+    BareKernels bare;
+    std::fesetenv(&step.call.settings.floating_point);
+    draw_in_order(step, window, begin, end);
+  });
 }
 
 }  // namespace memkit::lazy

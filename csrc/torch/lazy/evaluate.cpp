@@ -219,7 +219,8 @@ Window Evaluation::run(const Options& options) {
   BareKernels bare;
   Task& result = task_of(*first_.value, first_.range);
   ++result.consumers;
-  for (Task* task = &result; options.destination.bytes; task = task->inputs[0]) {
+  const bool is_aligned = options.destination.origin % kWidestLoadBytes == 0;
+  for (Task* task = &result; options.destination.bytes && is_aligned; task = task->inputs[0]) {
     if (task->consumers > 1 || task->value->bytes || task->value->keeper || !options.writable.contains(task->needed))
       break;
     task->in_destination = true;
@@ -250,12 +251,12 @@ Window Evaluation::run(const Options& options) {
   return options.destination;
 }
 
-size_t evaluate(const ValuePtr& value, Range range, const c10::Storage& destination, bool may_cache) {
-  Evaluation::Options options{{destination}, {0, value->nbytes}, may_cache, /*result_dies=*/value.use_count() == 1};
+size_t evaluate(const ValuePtr& value, Range range, const Window& destination, Range writable, bool may_cache) {
+  Evaluation::Options options{destination, writable, may_cache, /*result_dies=*/value.use_count() == 1};
   Evaluation whole({{value, range}});
   if (range.size() <= kTileBytes || !whole.is_worth_tiling()) return whole.run(options), whole.largest_part();
   for (size_t begin = range.begin / kTileBytes * kTileBytes; begin < range.end; begin += kTileBytes) {
-    options.writable = Range{begin, begin + kTileBytes}.intersect({0, value->nbytes});
+    options.writable = Range{begin, begin + kTileBytes}.intersect(writable);
     Evaluation({{value, options.writable.intersect(range)}}).run(options);
   }
   return whole.largest_part();

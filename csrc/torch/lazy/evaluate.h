@@ -69,9 +69,9 @@ class Evaluation {
   bool has_keepers_ = false, runs_in_place_ = false, has_whole_steps_ = false;
 };
 
-// Writes at least `range` of a recipe into `destination`, which is as large as the value. Returns the size of the
+// Writes `range` of a recipe into `destination`, and perhaps more of what is `writable` there. Returns the size of the
 // largest piece that had to be computed for it, as a measure of the work.
-size_t evaluate(const ValuePtr& value, Range range, const c10::Storage& destination, bool may_cache = true);
+size_t evaluate(const ValuePtr& value, Range range, const Window& destination, Range writable, bool may_cache);
 
 // Frees the results that were kept because they were asked for more than once.
 void clear_cached_values();

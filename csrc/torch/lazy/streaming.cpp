@@ -1,7 +1,10 @@
 #include "torch/lazy/streaming.h"
 
+#include <ATen/Parallel.h>
+
 #include <cmath>
 
+#include "core/plain_threads.h"
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/replay.h"
 #include "torch/lazy/rules.h"
@@ -11,6 +14,9 @@ namespace {
 
 // So few stay in the processor's cache, and torch casts them without other threads.
 constexpr int64_t kElementsAtOnce = 1 << 15;
+// A share must be worth starting a thread, and a few threads use up the memory's bandwidth.
+constexpr int64_t kElementsForAThread = 1 << 20;
+constexpr int kMostThreads = 8;
 
 bool is_usual_float(c10::ScalarType dtype) {
   return dtype == c10::kDouble || dtype == c10::kFloat || dtype == c10::kHalf || dtype == c10::kBFloat16;
@@ -42,16 +48,21 @@ bool cast_in_pieces(const Step& step, int64_t first, const at::Tensor& output) {
   const Source& source = step.sources[0];
   auto settings = step.call.settings;
   settings.threads.reset();
-  ops::SettingsGuard as_they_were(settings);
-  const auto buffer = allocate(kElementsAtOnce * source.geometry.itemsize(), c10::kCPU);
-  for (int64_t done = 0; done < output.numel(); done += kElementsAtOnce) {
-    const int64_t count = std::min(kElementsAtOnce, output.numel() - done);
-    read_elements(source, first + done, count, buffer.mutable_data());
-    const auto piece = Geometry::contiguous({count}, source.geometry.dtype).over(buffer);
-    if (std::isnan(piece.sum().item<double>())) return false;
-    output.narrow(0, done, count).copy_(piece);
-  }
-  return true;
+  std::atomic<bool> has_nan = false;
+  const int threads = std::min(at::get_num_threads(), kMostThreads);
+  share_among_threads(0, output.numel(), kElementsForAThread, threads, [&](int64_t begin, int64_t end) {
+    BareKernels bare;
+    ops::SettingsGuard as_they_were(settings);
+    const auto buffer = allocate(kElementsAtOnce * source.geometry.itemsize(), c10::kCPU);
+    for (int64_t done = begin; done < end && !has_nan; done += kElementsAtOnce) {
+      const int64_t count = std::min(kElementsAtOnce, end - done);
+      read_elements(source, first + done, count, buffer.mutable_data());
+      const auto piece = Geometry::contiguous({count}, source.geometry.dtype).over(buffer);
+      if (std::isnan(piece.sum().item<double>())) has_nan = true;
+      output.narrow(0, done, count).copy_(piece);
+    }
+  });
+  return !has_nan;
 }
 
 void cast_whole(const Step& step, int64_t first, const at::Tensor& output) {

@@ -176,7 +176,8 @@ void LazyStorage::attach(Range range) {
   auto buffer =
       partial ? reserve(nbytes(), range, misalignment()) : allocate(nbytes(), device(), allocator(), misalignment());
   if (!range.empty())
-    recomputed_bytes_ += std::max(evaluate(value_, range, buffer), std::min(nbytes(), kSmallestRecomputation));
+    recomputed_bytes_ += std::max(evaluate(value_, range, {buffer}, {0, nbytes()}, /*may_cache=*/true),
+                                  std::min(nbytes(), kSmallestRecomputation));
   // Readers on other streams ordered themselves after the line that made the tensor, which is earlier than this.
   if (!device().is_cpu()) {
     home_stream_.synchronize();

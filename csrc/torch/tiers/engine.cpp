@@ -51,9 +51,7 @@ void read_into(const lazy::ValuePtr& value, const Runs& runs, size_t first, cons
       return void(std::memcpy(target, static_cast<const char*>(value->bytes.data()) + offset, size));
     meter::Meter::leave_out(c10::kCPU, [&] {
       const Range part{offset, offset + size};
-      const auto whole = size == value->nbytes ? into : lazy::reserve(value->nbytes, part);
-      lazy::evaluate(value, part, whole, /*may_cache=*/false);
-      if (!whole.is_alias_of(into)) std::memcpy(target, static_cast<const char*>(whole.data()) + offset, size);
+      lazy::evaluate(value, part, {into, int64_t(at - offset)}, part, /*may_cache=*/false);
     });
   });
 }
