@@ -15,6 +15,9 @@ class UseOrder {
 
   int64_t now() const { return forgotten_ + uses_.size(); }
 
+  int64_t period() const { return period_; }
+  int64_t latest_use(int64_t key) const { return times_.contains(key) ? times_.at(key).back() : 0; }
+
   void note(int64_t key) {
     if (!uses_.empty() && uses_.back() == key) return;
     if (!period_ || at(now() - period_) != key) find_period(key);

@@ -58,6 +58,28 @@ def test_frozen_weights_are_read_from_their_file_only_at_first(tmp_path):
     assert_same(result, layers().cuda()(torch.ones(2, 256, device="cuda")).detach())
 
 
+def test_cold_tensors_give_their_pinned_memory_to_state_that_moves_in_every_step():
+    run_python("""
+        from tests.cuda_emulator.clock import RTX_4090, simulated
+        from tests.fitting.test_moves import LAYERS, WEIGHT, layers
+
+        memkit.pinned.set_limit(3 * LAYERS * WEIGHT)  # Half of it is for what has left the device.
+        cold, hot = torch.nn.ModuleList([layers(), layers()]), layers()
+        memkit.fit(model := torch.nn.ModuleList([cold, hot]).requires_grad_(False), 8 * WEIGHT, device="cuda")
+        on_disk = []
+        for _ in range(10):
+            torch.cuda.synchronize()
+            with simulated(RTX_4090) as timeline:
+                for weight in hot.parameters():
+                    weight.neg_().sum()
+                torch.cuda.synchronize()
+            on_disk.append(timeline.nbytes("disk"))
+        assert on_disk[1] > LAYERS * WEIGHT / 2 and on_disk[-1] == 0, on_disk
+        for each in (*cold, hot):
+            assert all(torch.equal(a.cpu(), b) for a, b in zip(each.parameters(), layers().parameters()))
+    """)
+
+
 def test_the_pinned_share_holds_where_the_driver_refuses_to_register(monkeypatch):
     monkeypatch.setenv("CUDA_EMULATOR_NO_REGISTER", "1")
     run_python("""

@@ -251,3 +251,30 @@ def test_mistakes_are_clear_errors_that_change_nothing():
     with pytest.raises(RuntimeError, match="cannot free an offloaded weight"):
         memkit.free(model)
     assert_same_module(model, resident)
+
+
+def test_other_threads_go_on_while_one_waits_for_a_weight():
+    run_python("""
+        import threading, warnings
+
+        def slow_sine(tensor):
+            if threading.current_thread() is not threading.main_thread() and tensor.numel() > 1000:
+                is_reading.set(), outcomes.append(has_gone_on.wait(20))
+            return tensor
+
+        is_reading, has_gone_on, outcomes = threading.Event(), threading.Event(), []
+        warnings.simplefilter("ignore")
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("sin_", slow_sine, "CPU")
+        with memkit.lazy_alloc(), torch.no_grad():
+            model = torch.nn.ParameterList(torch.rand(1 << 20) for _ in range(4)).requires_grad_(False)
+            slow, quick = model[0].sin_(), model[1]
+        memkit.offload_weights(model, "9MiB", prefetch=0)
+        quick.sum()
+        reader = threading.Thread(target=slow.sum)
+        reader.start()
+        assert is_reading.wait(20)
+        quick.sum()
+        has_gone_on.set(), reader.join()
+        assert outcomes == [True]
+    """)

@@ -113,6 +113,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void prefetch();
   // Starts fetching one cell.
   void prefetch(const CellPtr& cell);
+  // The same for an absent one that has room already.
+  void start_fetching(const CellPtr& cell) { place(cell, /*urgent=*/false, /*overwrites=*/false); }
   // Memory for a part of a home, for which the caller has a claim. With `fetches`, it is filled from the home.
   tiers::Buffer new_part(const tiers::Stored& home, const Runs& runs, size_t nbytes, bool fetches, bool urgent);
   // Changes the cell's place, and the count with it.
@@ -169,6 +171,7 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   void place(const CellPtr& cell, bool urgent, bool overwrites);
   void allocate(tiers::Buffer& buffer, size_t nbytes, const Runs& runs = {});
   bool could_have_quicker_home(const Cell& cell) const;
+  void demote_cold_homes();
   void write_behind(int64_t least_distance);
   void release_memory(const CellPtr& cell);
   CellPtr add_cell(const c10::Storage& storage, tiers::Buffer buffer);
@@ -186,7 +189,8 @@ class Account final : public std::enable_shared_from_this<Account>, meter::Block
   std::optional<Audit> audit_;
   std::atomic<std::thread::id> allocating_thread_;  // For the audit: the thread that is allocating a cell's memory.
   int64_t limit_;
-  int64_t prefetched_at_ = -1;  // In the adviser's time.
+  int64_t prefetched_at_ = -1, demoted_at_ = 0;  // In the adviser's time.
+  int64_t lacking_pinned_bytes_ = 0;             // Of the state that has left for a file since then.
   bool may_rise_ = false, is_closed_ = false, counts_blocks_ = false, has_run_short_ = false;
   Shortfall shortfall_;
   Peaks peaks_;

@@ -52,6 +52,10 @@ void Adviser::set_key(const CellPtr& cell, int64_t key) {
   if (cell->queue) add(cell);
 }
 
+int64_t Adviser::time_unused(const Cell& cell) const {
+  return now() - std::max(cell.last_use, cell.is_state() ? order_.latest_use(cell.key) : 0);
+}
+
 Adviser::Advice Adviser::best_to_evict() const {
   Advice best;
   if (const auto oldest = first_without_lease(unplanned_)) best = {oldest, order_.now() - oldest->last_use};

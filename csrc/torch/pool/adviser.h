@@ -27,6 +27,10 @@ class Adviser {
   void set_key(const CellPtr& cell, int64_t key);
 
   int64_t now() const { return order_.now(); }
+  // The time after which the program repeats itself, or 0.
+  int64_t period() const { return order_.period(); }
+  bool expects(const Cell& cell) const { return cell.is_state() && order_.distance(cell.key) < UseOrder::kNever; }
+  int64_t time_unused(const Cell& cell) const;
   Advice best_to_evict() const;
   // Whether evicting only cells that are needed later than `distance` would free `nbytes`.
   bool can_free(int64_t nbytes, int64_t distance) const;

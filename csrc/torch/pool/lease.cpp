@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <ranges>
 #include <unordered_set>
 
 #include "torch/pool/account.h"
@@ -11,6 +12,9 @@
 
 namespace memkit::pool {
 namespace {
+
+// A smaller cell is read sooner than another thread could be woken for it.
+constexpr size_t kSmallestReadWithoutLock = 1 << 20;
 
 thread_local const Lease* latest_lease = nullptr;
 
@@ -33,6 +37,19 @@ void reserve_for_absent_cells(const Lease::Items& items) {
 
 Lease::Lease(const Items& items) : Lease(items, kWhereThereIsRoom) {}
 
+Lease::Lease(const Items& items, std::optional<Lock>& lock) : Lease(items, kOnlyStarted) {
+  tiers::Transfers reads;
+  for (const auto& item : items_)
+    if (!item.cell->buffer.arrival.has_host_finished()) reads.push_back(item.cell->buffer.arrival);
+  if (!reads.empty()) {
+    lock.reset();
+    for (const auto& read : reads | std::views::reverse) read.wait_for_host();
+    lock.emplace();
+  }
+  for (const auto& [cell, writes, used_bytes] : items_)
+    if (cell->account && cell->size >= kSmallestReadWithoutLock) cell->account->bring_in(cell, writes);
+}
+
 Lease Lease::without_fetching(const std::vector<CellPtr>& cells) { return {items_of(cells), kNone}; }
 
 Lease Lease::on_device(const CellPtr& cell) { return {{{cell}}, kToDevice}; }
@@ -48,7 +65,7 @@ Lease::Lease(const Items& items, Fetching fetching) : outer_(latest_lease) {
     catch_up(*cell);
   }
   for (const Account* earlier = nullptr; const auto& [cell, writes, used_bytes] : items)
-    if (fetching == kWhereThereIsRoom && cell && cell->account &&
+    if (fetching >= kWhereThereIsRoom && cell && cell->account &&
         std::exchange(earlier, cell->account.get()) != cell->account.get())
       cell->account->overflow().lend_operands(items);
   for (const auto& item : items) {
@@ -62,8 +79,15 @@ Lease::Lease(const Items& items, Fetching fetching) : outer_(latest_lease) {
   latest_lease = this;
   auto undo = c10::make_scope_exit([&] { end(); });
   reserve_for_absent_cells(items_);
-  for (const auto& [cell, writes, used_bytes] : items_)
-    if (fetches) cell->account->bring_in(cell, writes);
+  for (const auto& [cell, writes, used_bytes] : items_) {
+    if (!fetches) break;
+    if (writes) cell->note_write();  // Before it is placed, since a cell that is written is not mapped.
+    // The reading thread may need the recipes' lock.
+    const bool can_wait =
+        fetching == kOnlyStarted && cell->size >= kSmallestReadWithoutLock && !lazy::RecipeLock::held_by_this_thread();
+    if (!can_wait) cell->account->bring_in(cell, writes);
+    if (cell->place == Cell::Place::kAbsent) cell->account->start_fetching(cell);
+  }
   undo.release();
 }
 

@@ -5,7 +5,7 @@
 
 #include <c10/util/SmallVector.h>
 
-#include "torch/pool/cell.h"
+#include "torch/pool/lock.h"
 
 namespace memkit::pool {
 
@@ -20,6 +20,8 @@ class Lease {
 
   // Brings the cells up to date, makes room for them and fetches them. It takes the pool's lock itself.
   explicit Lease(const Items& items);
+  // The same for a caller that has the lock, and lets other threads have it while large cells are being read.
+  Lease(const Items& items, std::optional<Lock>& lock);
   // The same, but the cell is never lent for want of room.
   static Lease on_device(const CellPtr& cell);
   // Only keeps the cells from being evicted, and makes room for them. The caller brings each one in.
@@ -33,7 +35,7 @@ class Lease {
   static int64_t resident_bytes_of_this_thread(const Account& account);
 
  private:
-  enum Fetching { kNone, kToDevice, kWhereThereIsRoom };
+  enum Fetching { kNone, kToDevice, kWhereThereIsRoom, kOnlyStarted };
 
   Lease(const Items& items, Fetching fetching);
   void end() noexcept;

@@ -16,7 +16,10 @@ namespace {
 using Place = Cell::Place;
 
 constexpr int kFetchesBeforeCaching = 2;
+constexpr int64_t kStepsUntilCold = 3;
 constexpr int64_t kTargetOverWindow = 10, kLargestWindow = 1 << 30;
+
+bool is_pinned(const tiers::Stored& home) { return !home.value->step && home.value->bytes; }
 
 }  // namespace
 
@@ -117,7 +120,7 @@ bool Account::could_have_quicker_home(const Cell& cell) const {
   const auto& value = *cell.buffer.home.value;
   if (device_.is_cpu())
     return options_.may_cache && !cell.was_ever_written && !value.extent && mover_.engine().could_map(cell.size);
-  return !mover_.is_dry() && (value.step || !value.bytes) && tiers::Engine::fits_in_pinned_share(cell.size);
+  return !mover_.is_dry() && !is_pinned(cell.buffer.home) && tiers::Engine::fits_in_pinned_share(cell.size);
 }
 
 // By value, since the adviser's queue that the cell may come from changes.
@@ -137,12 +140,34 @@ void Account::evict(CellPtr cell) {
   if (const auto storage = cell->storage(); storage && mover_.is_dry())
     dry_run::add_flags(lazy::bytes_of(c10::Storage(storage)), dry_run::kMadeUp);
   release_memory(cell);
+  if (device_.is_cpu() || mover_.is_dry() || !buffer.home.value || is_pinned(buffer.home) || !adviser_.expects(*cell) ||
+      tiers::Engine::fits_in_pinned_share(cell->size))
+    return;
+  lacking_pinned_bytes_ += cell->size;
+  if (adviser_.now() - demoted_at_ >= adviser_.period()) demote_cold_homes();
+}
+
+// Pinned memory is better spent on what moves in every step. So once in a step, as much of it as such state has lacked
+// is taken from the cells that have been unused for longest.
+void Account::demote_cold_homes() try {
+  demoted_at_ = adviser_.now();
+  int64_t lacking = std::exchange(lacking_pinned_bytes_, 0);
+  std::vector<CellPtr> cold;
+  for (const auto& cell : cells_)
+    if (cell->place == Place::kAbsent && cell->tape_holds == 0 && cell->buffer.home.value.use_count() == 1 &&
+        is_pinned(cell->buffer.home) && adviser_.time_unused(*cell) > kStepsUntilCold * adviser_.period())
+      cold.push_back(cell);
+  std::ranges::sort(cold, std::greater(), [&](const CellPtr& cell) { return adviser_.time_unused(*cell); });
+  for (auto cell = cold.begin(); cell != cold.end() && lacking > 0; lacking -= (*cell++)->size)
+    mover_.demote((*cell)->buffer);
+} catch (const std::system_error&) {
+  // The disk has no room, and the cell keeps the home that it has.
 }
 
 void Account::prefetch(const CellPtr& cell) {
   if (cell->place != Place::kAbsent || !cell->buffer.home.value || overflow_.is_needed_for(cell->size)) return;
   reserve(cell->size);
-  place(cell, /*urgent=*/false, /*overwrites=*/false);
+  start_fetching(cell);
 }
 
 int64_t Account::window() const {
@@ -169,7 +194,7 @@ void Account::prefetch() {
       if (options_.owns_results && bytes > room() / 2 && !ahead.empty()) return false;
       const int64_t lacking = used() - leaving_bytes() + int64_t(cell->size) - target();
       if (!adviser_.can_free(lacking, distance) || !evict_for(cell->size)) return false;
-      place(cell, /*urgent=*/false, /*overwrites=*/false);
+      start_fetching(cell);
     }
     ahead.insert(cell.get());
     furthest = distance;

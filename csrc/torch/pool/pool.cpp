@@ -101,7 +101,7 @@ void Pool::run(const lazy::Call& call, c10::function_ref<void()> body) {
     if (!account->options().owns_results && call.kind != lazy::Kind::kReal)
       check_that_operands_fit(call, *account, items);
 
-  const Lease lease(items);
+  const Lease lease(items, lock);
   note_recorded_stream(call);
   for (const auto& account : accounts) account->prefetch();
   std::optional<Scope> scope;

@@ -261,6 +261,13 @@ Transfer Engine::store(Stored& home, const c10::Storage& bytes, Transfers after,
   return departure;
 }
 
+void Engine::demote(Stored& home, const std::string& folder) {
+  Stored filed{std::make_shared<lazy::Value>(home.value->nbytes, c10::kCPU)};
+  filed.value->extent = scratch(folder)->allocate(home.value->nbytes);
+  write_in_background(filed, 0, 0, home.value->bytes, {home.written}, /*is_host_only=*/false);
+  home = std::move(filed);
+}
+
 bool Engine::can_map(const Stored& home) const {
   const auto& value = *home.value;
   return value.extent && could_map(value.nbytes) && home.written.has_host_finished() && !value.extent->keeps_bytes();

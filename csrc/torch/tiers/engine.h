@@ -44,6 +44,8 @@ class Engine {
   // folder.
   Stored new_home(size_t nbytes, size_t misalignment, const std::string& folder);
   Transfer store_part(Stored& home, const Runs& runs, const c10::Storage& bytes, Transfers after);
+  // Moves a home from pinned memory to a file. The memory is free once that has been written.
+  void demote(Stored& home, const std::string& folder);
 
   // On the CPU, a large value in a scratch file needs no copy: its pages are mapped. The transfer reads them in.
   bool can_map(const Stored& home) const;

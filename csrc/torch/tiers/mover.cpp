@@ -74,6 +74,11 @@ void Mover::write_part(Buffer& buffer, Stored& home, const Runs& runs) {
   count_write(buffer, home);
 }
 
+void Mover::demote(Buffer& buffer) {
+  engine().demote(buffer.home, folder_);
+  bytes_written_to_disk_ += buffer.home.value->nbytes;
+}
+
 void Mover::release(Buffer& buffer) {
   if (!buffer.resident) return;
   // Once the host's part of the arrival is done, whatever comes next for this memory can be queued behind the rest.

@@ -43,6 +43,8 @@ class Mover {
   void write_back(Buffer& buffer);
   // Starts copying the buffer to a part of a home that has been made for it.
   void write_part(Buffer& buffer, Stored& home, const Runs& runs);
+  // Starts moving the home of an absent buffer from pinned memory to a file.
+  void demote(Buffer& buffer);
   // Gives up the buffer's memory. While a copy still uses that memory, it is leaving.
   void release(Buffer& buffer);
   // Frees what is leaving until at most `nbytes` are left. The streams wait for the copies, and on the CPU the host.
