@@ -39,8 +39,12 @@ NAMES = [
     "tracking",
     "dry_run",
 ]
-# These are options of another benchmark.
-MODULES = {"card": ["benchmarks.run", "--card"], "libraries": ["benchmarks.run", "--libraries"]}
+# These need options.
+MODULES = {
+    "card": ["benchmarks.run", "--card"],
+    "libraries": ["benchmarks.run", "--libraries"],
+    "disk": ["benchmarks.disk", "--ballast"],
+}
 NEED_CUDA = {"pinned", "loader", "together", "link"}
 # The emulator's race check would add to the CPU time that these measure.
 UNCHECKED = {**os.environ, "CUDA_EMULATOR_UNCHECKED": "1"}

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import torch_memkit as memkit
+from tests.checkpoint.heads import LOGITS, LOSSES, LanguageModel
+from tests.checkpoint.support import fresh
 from tests.cuda.support import emulator_only
 from tests.cuda_emulator.clock import RTX_4090, simulated
 from tests.fitting.support import assert_same_training, train
@@ -78,6 +80,27 @@ def test_cold_tensors_give_their_pinned_memory_to_state_that_moves_in_every_step
         for each in (*cold, hot):
             assert all(torch.equal(a.cpu(), b) for a, b in zip(each.parameters(), layers().parameters()))
     """)
+
+
+@pytest.mark.parametrize("reads", [1, 12], ids=["computed again", "stored after all"])
+def test_a_shallow_head_runs_again_so_that_its_logits_need_not_cross_the_link(reads):
+    def results(budget):
+        model = fresh(lambda: LanguageModel(LOSSES["shifted"], bias=True).cuda())
+        model.head.requires_grad_(False)
+        if budget:
+            memkit.auto_checkpoint(model, budget)
+        model()[0].backward()
+        with simulated(RTX_4090) as timeline:
+            loss, logits = model()
+            loss.backward()
+        model.head.weight.zero_(), model.head.bias.zero_()
+        sums = [logits.detach().sum(-1) for _ in range(reads)]
+        return timeline.nbytes("uploads") + timeline.nbytes("downloads"), loss, model.table.weight.grad, *sums, logits
+
+    (moved, *actual), (_, *expected) = results(LOGITS * 9 // 10), results(None)
+    assert 0 < moved < LOGITS / 2
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_same(ours, theirs)
 
 
 def test_the_pinned_share_holds_where_the_driver_refuses_to_register(monkeypatch):

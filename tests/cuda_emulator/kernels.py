@@ -260,7 +260,9 @@ def _softmax_backward(op):
 def _product(a, b):
     """cuBLAS chooses how to cut a long sum by the shape. Here a test says below how many rows it is cut."""
     if a.dtype == b.dtype and a.dtype in (torch.bfloat16, torch.float16):
-        return _product(a.float(), b.float()).to(a.dtype)  # It sums in single precision, and many CPUs are slow at half.
+        return _product(a.float(), b.float()).to(
+            a.dtype
+        )  # It sums in single precision, and many CPUs are slow at half.
     if len(a) >= controls.fewest_rows_of_an_uncut_sum:
         return aten.mm.default(a, b)
     cut = len(b) // 3

@@ -85,6 +85,17 @@ def test_the_models_own_checkpointing_may_stay_on(reentrant):
     compare(program, build, outside=rows(128).nbytes)
 
 
+def test_autocasts_cached_casts_do_not_push_out_what_a_plan_keeps():
+    """The casts exceed the budget, and the results of nearly all the layers fit it."""
+    model = torch.nn.Sequential(*(part for _ in range(24) for part in (torch.nn.Linear(256, 256), torch.nn.GELU())))
+    plan = memkit.fit(model, "2560KiB")
+    for _ in range(3):
+        with torch.autocast("cpu"):
+            loss = model(torch.ones(128, 256)).sum()
+        loss.backward()
+    assert plan.extra_flops < 6 * (2 * 128 * 256 * 256)
+
+
 def test_autocasts_cached_casts_do_not_raise_the_smallest_budget():
     def smallest(is_cached):
         plan = memkit.fit(model := network(64), "min")

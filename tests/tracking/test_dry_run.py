@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_memkit as memkit
 from benchmarks.measure import PeakMemory
 from tests.checkpoint.heads import LOGITS, LanguageModel
-from tests.support import MiB
+from tests.support import MiB, run_python
 from tests.tracking.support import Net, batch, table
 from torch_memkit._compat import cublas
 
@@ -274,6 +274,19 @@ def test_it_sees_through_fit_and_logits_in_pieces(device):
         train(LOGITS // 20, with_workspace=False)
     if device == "cpu":
         assert (peak, moved) == pytest.approx(train(LOGITS // 2, dry_run=False)[:2], rel=0.05)
+
+
+def test_logits_in_pieces_can_be_made_whole_and_can_outlive_a_dry_run_for_an_absent_gpu():
+    run_python("""
+        from tests.checkpoint.heads import LOGITS, LanguageModel
+
+        with memkit.track(dry_run=True, gpu="H100"):
+            plan = memkit.fit(model := LanguageModel(), 5 * LOGITS, device="cuda")
+            loss, logits = model()
+            loss.backward()
+            assert logits.detach().sort().values.shape == logits.shape
+        del plan, model, loss, logits
+    """)
 
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])

@@ -18,6 +18,7 @@ class ForwardPlan:
         structure: Sequence[int],
         elements: Sequence[int],
         slack: Sequence[int],
+        left_to_pool: Sequence[int],
         runs_again: Sequence[bool],
         actions: Sequence[records.ForwardAction],
     ) -> None: ...

@@ -57,6 +57,7 @@ class Heads(NamedTuple):
     largest_gradient: int = 0
     largest_whole: int = 0
     folder: bytes = b""
+    flops_for_a_byte: float = 0
 
 
 class RecordedCall(NamedTuple):

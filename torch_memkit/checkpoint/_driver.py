@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from torch_memkit import _nested
+from torch_memkit import _cards, _nested
 from torch_memkit._compat.saved_hooks import hooks_outside_transforms
 from torch_memkit._device import ExpandableSegments
 from torch_memkit._native import _C
@@ -202,7 +202,9 @@ class Driver:
         widths = self._heads[model][1]
         trained = [w for w in weights if w.requires_grad and not torch.nn.parameter.is_lazy(w)] if widths else []
         gradients = sum(nbytes for _, nbytes in missing), max((w.numel() * w.itemsize for w in trained), default=0)
-        return Heads(widths, self._budget_for_heads(), *gradients, self._largest_whole, self._folder)
+        rates = _cards.rates_of(weights[0].device) if widths else None
+        flops_for_a_byte = rates.flops / rates.link if rates else 0
+        return Heads(widths, self._budget_for_heads(), *gradients, self._largest_whole, self._folder, flops_for_a_byte)
 
     def _describe(
         self,

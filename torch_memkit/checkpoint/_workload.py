@@ -21,6 +21,7 @@ from torch_memkit.step._recording import Recording
 
 # For the scalars around a loss.
 _SLACK = 256
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
 _SCALAR = 16
 # A plan of its own would save a smaller pass more than planning costs, over the many steps of that size.
 _SMALLEST_BORROWER = 0.5
@@ -81,7 +82,7 @@ class Workload:
         self.budget = 0  # That of its latest plan.
         self.sizes, self.operators = native.sizes(), native.signature(sizes=False)
         self.may_lend = True  # Its plans, to passes that are a little smaller.
-        heads = [op for op in recording.ops if op.pieces_workspace and op.name in ("aten::mm", "aten::addmm")]
+        heads = [op for op in recording.ops if op.pieces_workspace and op.name in _PRODUCTS]
         self.logits = [
             "whole, once, and then overwritten by their gradient" if op.pieces_held else "in pieces" for op in heads
         ]
@@ -231,8 +232,16 @@ class Workload:
         slack = [budget - live - _SLACK for live in profile]
         again = set(plan.schedule)
         runs_again = [position in again for position in range(len(profile))]
+        leaving = [0] * (len(profile) + 1)
+        for index in self.left_to_pool - {self.graph.buffer_of[value] for value in plan.kept}:
+            leaving[self.graph.buffers[index].released] += self.graph.buffers[index].size
         return _C.ForwardPlan(
-            structure=self._structure, elements=self._elements, slack=slack, runs_again=runs_again, actions=actions
+            structure=self._structure,
+            elements=self._elements,
+            slack=slack,
+            left_to_pool=list(itertools.accumulate(leaving)),
+            runs_again=runs_again,
+            actions=actions,
         )
 
 

@@ -76,7 +76,8 @@ Schedule::Stop read_stop(py::handle stop) {
 pieces::Heads read_heads(py::handle heads) {
   return {field<std::vector<int64_t>>(heads, "widths"), field<int64_t>(heads, "budget"),
           field<int64_t>(heads, "gradients"),           field<int64_t>(heads, "largest_gradient"),
-          field<int64_t>(heads, "largest_whole"),       field<std::string>(heads, "folder")};
+          field<int64_t>(heads, "largest_whole"),       field<std::string>(heads, "folder"),
+          field<double>(heads, "flops_for_a_byte")};
 }
 
 at::Tensor meta_tensor(const Geometry& geometry) {
@@ -210,12 +211,12 @@ void bind_tape(py::module_& module) {
   });
   py::class_<ForwardPlan, std::shared_ptr<ForwardPlan>>(module, "ForwardPlan", py::module_local())
       .def(py::init([](std::vector<size_t> structure, std::vector<size_t> elements, std::vector<int64_t> slack,
-                       std::vector<bool> runs_again, py::handle actions) {
+                       std::vector<int64_t> left_to_pool, std::vector<bool> runs_again, py::handle actions) {
              auto read_action = [](py::handle action) { return ForwardPlan::Action(action.cast<int>()); };
-             return ForwardPlan{std::move(structure), std::move(elements), std::move(slack), std::move(runs_again),
-                                read_all(actions, read_action)};
+             return ForwardPlan{std::move(structure),    std::move(elements),   std::move(slack),
+                                std::move(left_to_pool), std::move(runs_again), read_all(actions, read_action)};
            }),
-           py::kw_only(), "structure"_a, "elements"_a, "slack"_a, "runs_again"_a, "actions"_a);
+           py::kw_only(), "structure"_a, "elements"_a, "slack"_a, "left_to_pool"_a, "runs_again"_a, "actions"_a);
   py::class_<Schedule, std::shared_ptr<Schedule>>(module, "Schedule", py::module_local())
       .def(py::init([](std::vector<int> kept, py::handle stops) {
              return Schedule{std::move(kept), read_all(stops, read_stop)};

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/nll_loss_forward.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 
 #include "torch/pieces/matrix.h"
 #include "torch/pieces/product.h"
@@ -24,19 +25,27 @@ bool can_be_whole(const Matrix& matrix) { return !matrix.sources.empty() && matr
 // back as blocks of columns, in order.
 class ColumnsPort final : public Port {
  public:
-  explicit ColumnsPort(Matrix& matrix) : matrix_(matrix), blocks_(Rows::blocks_of(matrix.columns)) {}
+  explicit ColumnsPort(Matrix& matrix) : matrix_(matrix), blocks_(matrix.column_blocks()) {}
 
   at::Tensor take(const Part& part) override {
     if (!matrix_.by_columns) matrix_.by_columns = store_by_columns();
-    const auto block =
-        at::empty({matrix_.rows, blocks_.size(taken_)}, at::TensorOptions(matrix_.dtype).device(matrix_.device));
-    Loading(*matrix_.by_columns, blocks_.first(taken_++) * matrix_.rows * block.itemsize(), block).finish();
-    return part.packed.over(block.storage());
+    const auto loading = ahead_ ? std::move(ahead_) : start_loading();
+    if (!matrix_.device.is_cpu() && started_ < blocks_.count()) ahead_ = start_loading();
+    return part.packed.over(loading->finish().storage());
   }
 
  private:
+  std::unique_ptr<Loading> start_loading() {
+    const size_t index = started_++;
+    const auto block =
+        at::empty({matrix_.rows, blocks_.size(index)}, at::TensorOptions(matrix_.dtype).device(matrix_.device));
+    return std::make_unique<Loading>(*matrix_.by_columns, blocks_.first(index) * matrix_.rows * block.itemsize(),
+                                     block);
+  }
+
   tiers::Stored store_by_columns() const {
     ops::BareKernels bare;
+    const auto afterwards = c10::make_scope_exit([&] { matrix_.rest(); });
     auto home = matrix_.new_home();
     const auto tiles = matrix_.tiles();
     Storing storing(home, matrix_.device, /*lag=*/tiles.largest() * matrix_.row_bytes());
@@ -54,7 +63,8 @@ class ColumnsPort final : public Port {
 
   Matrix& matrix_;
   const Blocks blocks_;
-  size_t taken_ = 0;
+  size_t started_ = 0;
+  std::unique_ptr<Loading> ahead_;
 };
 
 torch::jit::Stack run_on_matrices(const Tiling& tiling, Along along) {
@@ -83,9 +93,9 @@ Results multiply(const Product& product) {
   if (is_transposed) std::ranges::reverse(upright.sizes), std::ranges::reverse(upright.strides);
   if (!is_all_of(matrix, upright) || (!is_left && given.dim() == 3) || can_be_whole(matrix)) return {};
   const bool by_rows = is_left && !is_transposed;
-  const auto tiling = by_rows ? product.in_row_blocks(Rows::blocks_of(matrix.rows), matrix.folder)
-                              : product.in_blocks(is_left ? Along::kRows : Along::kColumns,
-                                                  Rows::blocks_of(matrix.columns), matrix.folder);
+  const auto tiling =
+      by_rows ? product.in_row_blocks(Rows::blocks_of(matrix.rows), matrix.folder)
+              : product.in_blocks(is_left ? Along::kRows : Along::kColumns, matrix.column_blocks(), matrix.folder);
   return tiling ? Results(run_on_matrices(*tiling, by_rows ? Along::kRows : Along::kColumns)) : std::nullopt;
 }
 
@@ -112,7 +122,7 @@ Results reduce(Split split) {
     return {};
   auto tiling_of = [&](Split each) {
     return by_rows ? Tiling::in_order(std::move(each), Rows::tiles_of(input.numel() / input.size(-1)).size(0))
-                   : Tiling::along(std::move(each), 0, Rows::blocks_of(matrix.columns));
+                   : Tiling::along(std::move(each), 0, matrix.column_blocks());
   };
   const auto tiling = tiling_of(std::move(split));
   // Its own terms cannot cancel, so what is tried is the sum inside it.

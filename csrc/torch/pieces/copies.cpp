@@ -1,5 +1,7 @@
 #include "torch/pieces/copies.h"
 
+#include <ATen/ops/empty.h>
+
 #include "torch/current_stream.h"
 #include "torch/pieces/proofs.h"
 
@@ -13,6 +15,16 @@ c10::Storage bytes_of(const at::Tensor& dense) {
 }
 
 }  // namespace
+
+tiers::Stored new_home(size_t nbytes, c10::Device device, const std::string& folder) {
+  if (Pretending::active) return {std::make_shared<lazy::Value>(nbytes, c10::kCPU)};
+  return tiers::Engine::of(device).new_home(nbytes, 0, folder);
+}
+
+lazy::Window new_window(Range range, c10::Device device) {
+  const int64_t begin = range.begin - range.begin % kWidestLoadBytes;
+  return {at::empty({int64_t(range.end) - begin}, at::TensorOptions(c10::kByte).device(device)).storage(), -begin};
+}
 
 Storing::Storing(tiers::Stored& home, c10::Device device, size_t lag) : home_(home), mover_(device, {}) {
   mover_.allow_leaving(device.is_cpu() ? 0 : lag);

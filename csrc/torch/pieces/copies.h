@@ -6,6 +6,11 @@
 
 namespace memkit::pieces {
 
+// In a dry run, it takes no room.
+tiers::Stored new_home(size_t nbytes, c10::Device device, const std::string& folder);
+// Memory for a range of a value, with its alignment. It comes from the dispatcher, so in a dry run it is a placeholder.
+lazy::Window new_window(Range range, c10::Device device);
+
 // The stream waits for a store only once `lag` more bytes have been stored, and for all of them when this dies.
 class Storing {
  public:

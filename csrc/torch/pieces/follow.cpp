@@ -111,7 +111,7 @@ at::Tensor record(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argu
     step.slices = std::make_shared<split::Slices>(std::move(split), target->numel());
     if (step.slices->widened({0, 1}).count > kMostRowsInASlice * columns) return {};
   }
-  if (ops::is_under_dispatch_mode()) show_a_tile(*matrix);
+  if (ops::is_under_dispatch_mode()) show_a_tile(*matrix), matrix->rest();
   if (in_place) return set_matrix(written, matrix), written;
   return tensor_of(matrix, *target);
 }

@@ -3,6 +3,7 @@
 #include "torch/dry_run/interceptor.h"
 #include "torch/locks.h"
 #include "torch/modes.h"
+#include "torch/ops/dispatch_modes.h"
 #include "torch/pieces/matrix.h"
 #include "torch/pieces/product.h"
 #include "torch/pieces/tile_loop.h"
@@ -35,9 +36,10 @@ Geometry result_of(const at::Tensor& a, const at::Tensor& b) {
 // The products and the sum of a head's backward pass.
 struct Gradients {
   // All are proved in the forward pass, since in the backward pass it is too late to make room.
-  bool split_exactly(const std::string& folder) const {
+  bool split_exactly(const Rows& logits) const {
+    const auto& folder = logits.folder;
     const auto given = hollow(result_of(a, b), a.device());
-    const auto by_rows = Rows::blocks_of(a.numel() / a.size(-1)), by_columns = Rows::blocks_of(b.size(-1));
+    const auto by_rows = Rows::blocks_of(logits.rows), by_columns = logits.column_blocks();
     if (of_input && !Product{{}, given, transposed(b)}.in_row_blocks(by_rows, folder)) return false;
     if (of_bias && !splits_exactly(split::Tiling::along(split_of_sum(given, {0}), 0, by_columns), folder)) return false;
     if (!of_weight) return true;
@@ -49,7 +51,8 @@ struct Gradients {
     const int64_t itemsize = a.itemsize() + summing_itemsize(a), depth = a.size(-1);
     const int64_t block_rows = Rows::blocks_of(logits.rows).largest() * (a.dim() == 3 ? 3 : 2) / 2;
     const int64_t by_rows = block_rows * (logits.columns + depth) * itemsize;
-    const int64_t by_columns = Rows::blocks_of(logits.columns).largest() * (logits.rows + depth) * itemsize;
+    const int64_t by_columns =
+        (logits.device.is_cpu() ? 1 : 2) * logits.column_blocks().largest() * (logits.rows + depth) * itemsize;
     return std::max(by_rows + tile_bytes(logits), of_weight || of_bias ? by_columns : 0);
   }
 
@@ -77,10 +80,25 @@ class StoringPort final : public Port {
   Storing storing_;
 };
 
+// A repeated product holds one of these beside the block of its gradient.
+Blocks small_blocks_of(int64_t rows) { return {rows, std::max<int64_t>(rows / 32, kFewestRows)}; }
+
+// The memory that the product takes while it is repeated. None if storing its result is quicker.
+std::optional<int64_t> bytes_to_repeat(const Product& product, const Rows& logits, const Heads& heads) {
+  constexpr int64_t kLogitsOverOperands = 4, kHalfOverSingleFlops = 8;
+  const int64_t operands = Geometry::of(product.a).footprint().size() + Geometry::of(product.b).footprint().size();
+  const int64_t itemsize = product.a.itemsize(),
+                flops = 2 * product.a.size(-1) * (itemsize > 2 ? kHalfOverSingleFlops : 1);
+  if (product.a.dim() > 2 || flops > itemsize * heads.flops_for_a_byte || itemsize > 4 ||
+      kLogitsOverOperands * operands > int64_t(logits.nbytes()) || ops::is_under_dispatch_mode())
+    return std::nullopt;
+  return operands + small_blocks_of(logits.rows).largest() * logits.row_bytes();
+}
+
 std::optional<int64_t> move_out(Logits& logits, const Gradients& gradients, bool is_dry) {
   ops::BareKernels bare;
   Pretending pretending(is_dry);
-  if (!logits.whole.defined() || !gradients.split_exactly(logits.folder)) return std::nullopt;
+  if (!logits.whole.defined() || !gradients.split_exactly(logits)) return std::nullopt;
   logits.store_whole();
   logits.whole.reset();
   return gradients.workspace(logits) - tile_bytes(logits);
@@ -122,8 +140,14 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
   Needs needs{tile_bytes(*logits)};
   const bool fits = nbytes <= std::min(heads.largest_whole, room.while_planning) &&
                     nbytes + std::max(needs.workspace, elements * summing_itemsize(a)) <= left;
-  const auto tiling = fits || blocks.count() < 2 ? std::nullopt : product->in_row_blocks(blocks, heads.folder);
-  if (!tiling || !gradients.split_exactly(heads.folder)) {
+  const bool may_split = !fits && blocks.count() > 1;
+  const auto to_repeat = may_split ? bytes_to_repeat(*product, *logits, heads) : std::nullopt;
+  // Half of the budget stays for what the plan keeps.
+  const bool has_room = to_repeat && *to_repeat + gradients.workspace(*logits) <= std::min(left, heads.budget / 2);
+  auto tiling = has_room ? product->in_row_blocks(small_blocks_of(logits->rows), heads.folder) : std::nullopt;
+  const bool repeats = bool(tiling);
+  if (may_split && !repeats) tiling = product->in_row_blocks(blocks, heads.folder);
+  if (!tiling || !gradients.split_exactly(*logits)) {
     logits->whole = product->run();
     if (const auto& account = logits->account) {
       std::erase_if(account->last_resorts, [](const auto& earlier) { return earlier.expired(); });
@@ -134,6 +158,10 @@ std::optional<Needs> run_head(const ops::Intercepted& call, const Heads& heads, 
       const auto alive = weak.lock();
       return alive ? move_out(*alive, gradients, is_dry) : std::nullopt;
     };
+  } else if (repeats) {
+    logits->product.emplace(std::move(*tiling), logits->row_bytes(), heads.folder);
+    if (!has_backward) logits->product->rest();  // They may never be read.
+    needs.workspace = gradients.workspace(*logits) + *to_repeat;
   } else {
     logits->away = logits->new_home();
     const size_t lag = has_backward * blocks.largest() * logits->columns * itemsize;

@@ -19,6 +19,7 @@ struct Heads {
   int64_t largest_gradient;     // Planning makes each one, whether it is new or not.
   int64_t largest_whole;        // Larger logits have left too little room for recomputing.
   std::string folder;
+  double flops_for_a_byte;  // In half precision, in the time that the link takes for one.
 };
 
 // What a plan has to know of an operator whose result or operand is in pieces.

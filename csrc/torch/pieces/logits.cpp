@@ -10,14 +10,15 @@
 
 namespace memkit::pieces {
 
-tiers::Stored Rows::new_home() const {
-  if (Pretending::active) return {std::make_shared<lazy::Value>(nbytes(), c10::kCPU)};
-  return tiers::Engine::of(device).new_home(nbytes(), 0, folder);
-}
-
 // While tiles are read in order, the next one arrives as this one is computed.
 lazy::Window Logits::window(Range range) {
   if (whole.defined()) return {whole.storage()};
+  if (product && product->is_overused()) {
+    auto home = new_home();
+    product->store_in(home);
+    away = home, product.reset();
+  }
+  if (product) return product->window(range);
   auto start = [&](size_t begin, size_t end) {
     begin -= begin % kWidestLoadBytes;
     const auto bytes = at::empty({int64_t(end - begin)}, at::TensorOptions(c10::kByte).device(device));

@@ -1,9 +1,9 @@
-// A head's product, computed once. It is kept either whole, or block by block off the device.
+// A head's product. It is kept whole, or block by block off the device, or computed again for each reader.
 #pragma once
 
 #include "torch/pieces/copies.h"
+#include "torch/pieces/repeated_product.h"
 #include "torch/pool/source.h"
-#include "torch/split/tiling.h"
 
 namespace memkit::pieces {
 
@@ -15,9 +15,11 @@ struct Rows {
   static split::Blocks blocks_of(int64_t length) { return {length, std::max<int64_t>(length / 8, 64)}; }
 
   split::Blocks tiles() const { return tiles_of(rows); }
+  // On an accelerator they are half as wide, since the next arrives while one is in use.
+  split::Blocks column_blocks() const { return {columns, std::max<int64_t>(columns / (device.is_cpu() ? 8 : 16), 64)}; }
   size_t row_bytes() const { return columns * c10::elementSize(dtype); }
   size_t nbytes() const { return rows * row_bytes(); }
-  tiers::Stored new_home() const;
+  tiers::Stored new_home() const { return pieces::new_home(nbytes(), device, folder); }
 
   int64_t rows, columns;
   c10::ScalarType dtype;
@@ -38,6 +40,7 @@ class Logits final : public Rows, public lazy::Keeper, public pool::Evictable {
 
   at::Tensor whole;
   tiers::Stored away;
+  std::optional<RepeatedProduct> product;
   std::shared_ptr<pool::Account> account;  // The budget that all work on it is charged to, if any.
   int tensors = 0;                         // The storages that depend on it.
   bool is_partly_overwritten = false;

@@ -1,6 +1,6 @@
 #include "torch/pieces/matrix.h"
 
-#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 
 #include "torch/lazy/buffers.h"
 #include "torch/lazy/evaluate.h"
@@ -11,13 +11,8 @@ namespace {
 
 using lazy::Window;
 
-c10::Storage new_bytes(size_t nbytes, c10::Device device) {
-  return at::empty({int64_t(nbytes)}, at::TensorOptions(c10::kByte).device(device)).storage();
-}
-
 Window copy_of(const Window& window, Range range) {
-  const int64_t begin = range.begin - range.begin % kWidestLoadBytes;
-  const Window copy{new_bytes(range.end - begin, window.bytes.device()), -begin};
+  const auto copy = new_window(range, window.bytes.device());
   lazy::copy_bytes(window, copy, range);
   return copy;
 }
@@ -113,14 +108,20 @@ void Matrix::read_into(const Window& destination, Range range) const {
   }
 }
 
+void Matrix::rest() const {
+  for (const auto& logits : sources)
+    if (logits->product) logits->product->rest();
+}
+
 c10::Storage Matrix::compute_whole() {
+  const auto afterwards = c10::make_scope_exit([&] { rest(); });
   const auto logits = sources.size() == 1 && sources[0]->whole.defined() ? sources[0] : nullptr;
   if (logits && !value->step) return logits->give_up_whole().storage();
   const bool fits_over_them = logits && !logits->is_partly_overwritten && nbytes() <= logits->nbytes();
   const auto firsts = fits_over_them ? first_reads(*this, *logits) : std::nullopt;
   if (!firsts) {
-    const auto whole = new_bytes(nbytes(), device);
-    return read_into({whole}, {0, nbytes()}), whole;
+    const auto whole = new_window({0, nbytes()}, device);
+    return read_into(whole, {0, nbytes()}), whole.bytes;
   }
   const auto room = logits->give_up_whole();
   if (!logits->away.value) logits->whole = room;

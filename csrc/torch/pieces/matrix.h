@@ -21,6 +21,8 @@ struct Matrix : Rows {
   lazy::Window read(Range range) const;
   // A few rows at a time.
   void read_into(const lazy::Window& destination, Range range) const;
+  // Frees what its logits keep for further reads.
+  void rest() const;
   // In the memory of the logits, where it can. If that fails halfway, the matrix still has all its values.
   c10::Storage compute_whole();
 
@@ -34,6 +36,7 @@ using MatrixPtr = std::shared_ptr<Matrix>;
 class MatrixPort final : public Port {
  public:
   explicit MatrixPort(const Matrix& matrix) : matrix_(matrix) {}
+  ~MatrixPort() override { matrix_.rest(); }
 
   at::Tensor take(const Part& part) override;
 

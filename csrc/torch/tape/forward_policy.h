@@ -12,6 +12,7 @@ struct ForwardPlan {
 
   std::vector<size_t> structure, elements;  // For each operator.
   std::vector<int64_t> slack;               // For each operator, the room that the plan leaves unused.
+  std::vector<int64_t> left_to_pool;        // For each operator, what the program holds and the plan has the pool move.
   std::vector<bool> runs_again;             // For each operator.
   std::vector<Action> actions;              // For each value.
 };
@@ -41,6 +42,7 @@ class ForwardPolicy final : meter::BeforeHostAllocation {
   std::vector<std::shared_ptr<ForwardPlan>> plans_;
   const bool may_be_greedy_;
   bool exact_ = true;
+  int64_t left_to_pool_ = 0;
 };
 
 }  // namespace memkit::tape
