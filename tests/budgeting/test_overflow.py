@@ -103,7 +103,7 @@ def test_a_full_disk_is_a_clear_error_and_nothing_is_lost():
         tensor = torch.ones(1 << 18)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
         with pytest.raises(RuntimeError, match="cannot write a temporary file"):
-            tensor + 1
+            (tensor + 1).sum()
         assert tensor.sum() == 1 << 18
     """)
 

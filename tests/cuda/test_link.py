@@ -8,7 +8,7 @@ import torch
 
 import torch_memkit as memkit
 from tests.checkpoint.heads import LOGITS, LOSSES, LanguageModel
-from tests.checkpoint.support import fresh
+from tests.checkpoint.support import Lambda, fresh
 from tests.cuda.support import emulator_only
 from tests.cuda_emulator.clock import RTX_4090, simulated
 from tests.fitting.support import assert_same_training, train
@@ -101,6 +101,23 @@ def test_a_shallow_head_runs_again_so_that_its_logits_need_not_cross_the_link(re
     assert 0 < moved < LOGITS / 2
     for ours, theirs in zip(actual, expected, strict=True):
         assert_same(ours, theirs)
+
+
+def test_a_large_tensor_on_the_host_costs_a_pass_none_of_what_it_keeps():
+    def kernels_of_a_step(nbytes):
+        def allocate(x):
+            torch.empty(nbytes, dtype=torch.uint8)
+            return x
+
+        parts = (part for _ in range(16) for part in (torch.nn.Linear(64, 64), torch.nn.GELU()))
+        memkit.auto_checkpoint(model := torch.nn.Sequential(*parts, Lambda(allocate)).cuda(), "4MiB")
+        for _ in range(3):
+            with simulated(RTX_4090) as timeline:
+                model(torch.ones(1024, 64, device="cuda")).sum().backward()
+        return sum(span.lane == "kernels" for span in timeline.spans)
+
+    with memkit.track():  # So that the host's allocations are heard of.
+        assert kernels_of_a_step(1 << 28) == kernels_of_a_step(1)
 
 
 def test_the_pinned_share_holds_where_the_driver_refuses_to_register(monkeypatch):

@@ -284,7 +284,7 @@ def test_logits_in_pieces_can_be_made_whole_and_can_outlive_a_dry_run_for_an_abs
             plan = memkit.fit(model := LanguageModel(), 5 * LOGITS, device="cuda")
             loss, logits = model()
             loss.backward()
-            assert logits.detach().sort().values.shape == logits.shape
+            assert "Logits: " in str(plan) and logits.detach().sort().values.shape == logits.shape
         del plan, model, loss, logits
     """)
 

@@ -254,6 +254,7 @@ class Driver:
         conditions = self._expect(workload, missing)
         planned, budget = self._plan(workload, conditions)
         compiled = planned if is_example else _from_here(recorded, workload, conditions, planned, budget)
+        recorded.leave_to_pool(workload.left_to_pool_by(compiled.plan))
         readings = None if is_example else recorded.follow(compiled.native)
         self.latest = PassState(
             workload, conditions, planned, compiled, readings, recorded.greedy_peak(), budget=budget

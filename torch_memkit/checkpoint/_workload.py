@@ -174,6 +174,10 @@ class Workload:
         assert found is not None
         return self.graph.cost(found[0].plan.schedule)
 
+    def left_to_pool_by(self, plan: Plan) -> list[int]:
+        """The buffers that the program holds and the plan does not count, so that the pass's meter must not either."""
+        return sorted(self.left_to_pool - {self.graph.buffer_of[value] for value in plan.kept})
+
     def present(self, native: "_C.Pass") -> Set[int]:
         twins = self.graph.offloaded
         return {*native.resident_values(), *(twins[value] for value in native.offloaded_values() if value in twins)}
@@ -232,14 +236,14 @@ class Workload:
         slack = [budget - live - _SLACK for live in profile]
         again = set(plan.schedule)
         runs_again = [position in again for position in range(len(profile))]
-        leaving = [0] * (len(profile) + 1)
-        for index in self.left_to_pool - {self.graph.buffer_of[value] for value in plan.kept}:
-            leaving[self.graph.buffers[index].released] += self.graph.buffers[index].size
+        leaving: list[list[int]] = [[] for _ in range(len(profile) + 1)]
+        for index in self.left_to_pool_by(plan):
+            leaving[self.graph.buffers[index].released].append(index)
         return _C.ForwardPlan(
             structure=self._structure,
             elements=self._elements,
             slack=slack,
-            left_to_pool=list(itertools.accumulate(leaving)),
+            left_to_pool=leaving,
             runs_again=runs_again,
             actions=actions,
         )

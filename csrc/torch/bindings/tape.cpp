@@ -149,6 +149,7 @@ void bind_pass(py::module_& module) {
                                            std::move(account));
            }),
            "device"_a, "budget"_a, "plans"_a, "is_example"_a, "heads"_a, "account"_a)
+      .def("leave_to_pool", [](Pass& pass, const std::vector<int>& buffers) { pass.tape.leave_to_pool(buffers); })
       .def_static("is_recording", &ops::InterceptGuard::active)
       .def("pack",
            [](std::shared_ptr<Pass> pass, const at::Tensor& tensor) { return std::make_unique<Saved>(pass, tensor); })
@@ -163,7 +164,7 @@ void bind_pass(py::module_& module) {
              return pass.recorder.value().policy.is_greedy() ? std::optional(pass.tape.meter.highest()) : std::nullopt;
            })
       .def("make_room",
-           [](Pass& pass, size_t nbytes) { pass.recorder.value().policy.make_room(nbytes, meter::Giving::kAll); })
+           [](Pass& pass, size_t nbytes) { pass.recorder.value().policy.drop_for(nbytes, meter::Giving::kAll); })
       .def("close", &Pass::close)
       .def("has_ops", [](Pass& pass) { return !pass.tape.ops.empty(); })
       .def("signature", &Pass::signature, py::kw_only(), "sizes"_a)
@@ -211,7 +212,7 @@ void bind_tape(py::module_& module) {
   });
   py::class_<ForwardPlan, std::shared_ptr<ForwardPlan>>(module, "ForwardPlan", py::module_local())
       .def(py::init([](std::vector<size_t> structure, std::vector<size_t> elements, std::vector<int64_t> slack,
-                       std::vector<int64_t> left_to_pool, std::vector<bool> runs_again, py::handle actions) {
+                       std::vector<std::vector<int>> left_to_pool, std::vector<bool> runs_again, py::handle actions) {
              auto read_action = [](py::handle action) { return ForwardPlan::Action(action.cast<int>()); };
              return ForwardPlan{std::move(structure),    std::move(elements),   std::move(slack),
                                 std::move(left_to_pool), std::move(runs_again), read_all(actions, read_action)};

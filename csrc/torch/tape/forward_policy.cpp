@@ -23,7 +23,7 @@ void ForwardPolicy::check_plans(size_t position, const Op& op) {
            (plan->elements[position] < op.elements && !may_be_greedy_);
   });
   if (!plans_.empty() && plans_[0]->elements[position] != op.elements) exact_ = false;
-  if (!plans_.empty()) left_to_pool_ = plans_[0]->left_to_pool[position];
+  if (!plans_.empty()) tape_.leave_to_pool(plans_[0]->left_to_pool[position]);
   allow_leaving(plans_.empty() ? 0 : plans_[0]->slack[position]);
   if (is_greedy() || (!plans_.empty() && plans_[0] == followed)) return;
   for (size_t value = 0; value < tape_.values.size(); ++value)
@@ -45,8 +45,8 @@ void ForwardPolicy::program_released(int value) {
 void ForwardPolicy::allow_leaving(int64_t nbytes) { tape_.mover.allow_leaving(nbytes); }
 
 // The oldest go first, since the backward pass needs them last, and those that a plan wants go last of all.
-void ForwardPolicy::make_room(size_t nbytes, meter::Giving giving) {
-  auto fits = [&] { return tape_.meter.current() - left_to_pool_ + int64_t(nbytes) <= tape_.budget; };
+void ForwardPolicy::drop_for(size_t nbytes, meter::Giving giving) {
+  auto fits = [&] { return tape_.meter.current() + int64_t(nbytes) <= tape_.budget; };
   // The recipes' lock comes after ours. Under the pool's, a value that is dropped is not freed at once.
   if (fits() || lazy::RecipeLock::held_by_this_thread() || pool::Lock::is_held_by_this_thread()) return;
   std::lock_guard lock(locks::residency);

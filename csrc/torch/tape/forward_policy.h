@@ -10,11 +10,11 @@ namespace memkit::tape {
 struct ForwardPlan {
   enum Action : uint8_t { kDrop, kKeep, kOffload, kKeepAndOffload };
 
-  std::vector<size_t> structure, elements;  // For each operator.
-  std::vector<int64_t> slack;               // For each operator, the room that the plan leaves unused.
-  std::vector<int64_t> left_to_pool;        // For each operator, what the program holds and the plan has the pool move.
-  std::vector<bool> runs_again;             // For each operator.
-  std::vector<Action> actions;              // For each value.
+  std::vector<size_t> structure, elements;     // For each operator.
+  std::vector<int64_t> slack;                  // For each operator, the room that the plan leaves unused.
+  std::vector<std::vector<int>> left_to_pool;  // For each operator, the buffers that it stops counting there.
+  std::vector<bool> runs_again;                // For each operator.
+  std::vector<Action> actions;                 // For each value.
 };
 
 // It follows the first plan that still matches. Without an exact one, it also holds every saved value on the CPU,
@@ -30,11 +30,15 @@ class ForwardPolicy final : meter::BeforeHostAllocation {
   // Offloaded values may keep this much memory until their copies end, so that nothing has to wait for those yet.
   void allow_leaving(int64_t nbytes);
   // Drops values until `nbytes` more fit the budget, or none is left.
-  void make_room(size_t nbytes, meter::Giving giving) override;
+  void drop_for(size_t nbytes, meter::Giving giving);
   bool may_run_again(size_t position) const { return plans_.empty() || !exact_ || plans_[0]->runs_again[position]; }
   bool is_greedy() const { return may_be_greedy_ && (plans_.empty() || !exact_); }
 
  private:
+  // The host's memory takes nothing from an accelerator's budget.
+  void make_room(size_t nbytes, meter::Giving giving) override {
+    if (tape_.device.is_cpu()) drop_for(nbytes, giving);
+  }
   ForwardPlan::Action action(int value) const;
   bool can_drop(int value) const;
 
@@ -42,7 +46,6 @@ class ForwardPolicy final : meter::BeforeHostAllocation {
   std::vector<std::shared_ptr<ForwardPlan>> plans_;
   const bool may_be_greedy_;
   bool exact_ = true;
-  int64_t left_to_pool_ = 0;
 };
 
 }  // namespace memkit::tape

@@ -37,7 +37,7 @@ size_t Pass::signature(bool sizes) const {
   const int64_t first_node = tape.first_node;
   for (const Op& op : tape.ops)
     hash = c10::get_hash(hash, op.structure, sizes * op.shapes, op.node - first_node, op.after_emptying, op.opaque,
-                         op.in_pieces.held > 0, op.moved_out);
+                         op.in_pieces.held > 0, sizes * op.in_pieces.workspace, op.moved_out);
   for (const Value& value : tape.values) hash = c10::get_hash(hash, value.producer, value.source);
   for (const Buffer& buffer : tape.buffers)
     hash = c10::get_hash(hash, buffer.born, sizes && buffer.ours() ? buffer.nbytes : 0, buffer.released);

@@ -48,7 +48,8 @@ Recorder::Recorder(Tape& tape, std::vector<std::shared_ptr<ForwardPlan>> plans, 
 int64_t Recorder::unexplained() const {
   int64_t known = tape_.held_bytes + tape_.mover.leaving_bytes();
   for (int index : live_)
-    if (!tape_.values[tape_.buffers[index].value].resident) known += tape_.buffers[index].nbytes;
+    if (const Buffer& buffer = tape_.buffers[index]; !tape_.values[buffer.value].resident && !buffer.is_left_to_pool)
+      known += buffer.nbytes;
   return std::max<int64_t>(tape_.meter.current() - known, 0);
 }
 

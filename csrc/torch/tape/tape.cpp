@@ -90,6 +90,17 @@ void Tape::hold(int index, c10::Storage storage) {
 
 void Tape::drop(int value) { hold(value, {}); }
 
+void Tape::leave_to_pool(const std::vector<int>& indices) {
+  if (indices.empty()) return;
+  pool::Lock lock;
+  for (size_t index : indices) {
+    const auto cell = index < buffers.size() ? pool::cell_of(c10::Storage(buffers[index].storage.lock())) : nullptr;
+    if (!cell || !std::exchange(cell->is_metered, false)) continue;
+    meter::Meter::forget(device, cell.get(), cell->size);
+    buffers[index].is_left_to_pool = true;
+  }
+}
+
 void Tape::offload(int index) {
   Value& value = values[index];
   pool::Lock lock;

@@ -31,6 +31,7 @@ struct Buffer {
   bool written = false;
   bool rewritten = false;  // After the forward pass.
   bool differentiable = false;
+  bool is_left_to_pool = false;
   bool emptied = false;  // By its owner, who fills it again for the backward pass, as FSDP does.
   std::vector<c10::VariableVersion> counters{};
   int64_t versions = 0;  // Their sum, after the last write that the tape saw.
@@ -103,6 +104,8 @@ struct Tape {
 
   void hold(int value, c10::Storage storage);
   void drop(int value);
+  // Takes these buffers off the meter. The program holds them, and the pool moves them when it needs the room.
+  void leave_to_pool(const std::vector<int>& buffers);
   // Start copying a resident value to pinned memory, and an offloaded one back.
   void offload(int value);
   void prefetch(int value);
