@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from torch_memkit._compat import cublas
 from torch_memkit._native import _C
 from torch_memkit._native.records import Action, ForwardAction, Reading, Stop, Verb
 from torch_memkit._sizes import BudgetError, format_minimum, format_size
@@ -91,8 +90,7 @@ class Workload:
         self.largest_sum = self._backward.largest_sum
         self.graph = recording.graph(self._backward.steps, link)
         self.tokens = recording.tokens()
-        each = cublas.bytes_of_each_product(device)
-        self.product_workspace = each if any(op.workspace >= each for op in recording.ops) else 0
+        self.product_workspace = recording.product_workspace
         self._outputs = recording.outputs()
         # What is left of them once the program has taken the loss and dropped the rest, if there is a loss.
         has_loss = any(output.dim() == 0 and output.requires_grad for output in outputs)

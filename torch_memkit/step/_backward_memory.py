@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_memkit import _nested
-from torch_memkit._compat import autograd, cublas
+from torch_memkit._compat import autograd
 from torch_memkit._lifetimes import Lifetimes, Step
 from torch_memkit._native import _C
 from torch_memkit.step._nodes import BackwardNode, Walk
@@ -147,7 +147,7 @@ class _Measurement:
                     given[index] = gradient._replace(
                         layout=gradient.layout._replace(stride=(1, gradient.layout.shape[0]))
                     )
-            self._known[key] = _Result(given, step.pieces_workspace + cublas.bytes_of_each_product(self._device))
+            self._known[key] = _Result(given, step.pieces_workspace + self._recording.product_workspace)
         elif step.kind is None or key not in self._known:
             self._known[key] = self._measure(step, inputs, wanted) or self._guess(step, inputs, wanted)
         result = self._known[key]

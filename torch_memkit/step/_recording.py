@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_memkit._compat import cublas
 from torch_memkit._lifetimes import Step
 from torch_memkit._native import _C
 from torch_memkit._native.records import RecordedOp
@@ -29,6 +30,8 @@ class Recording:
         )
         # Logits that are held whole go with their gradient, long before the pass ends.
         self.unexplained = max(native.unexplained() - sum(op.pieces_held for op in self.ops), 0)
+        each = cublas.bytes_of_each_product(device)
+        self.product_workspace = each if any(op.workspace >= each for op in self.ops) else 0
         self._rows_of_products: list[int] = []
         self._prices = _costs.prices_on(device)
         self._node_numbers = [op.node for op in self.ops]

@@ -92,7 +92,8 @@ std::optional<int64_t> bytes_to_repeat(const Product& product, const Rows& logit
   if (product.a.dim() > 2 || flops > itemsize * heads.flops_for_a_byte || itemsize > 4 ||
       kLogitsOverOperands * operands > int64_t(logits.nbytes()) || ops::is_under_dispatch_mode())
     return std::nullopt;
-  return operands + small_blocks_of(logits.rows).largest() * logits.row_bytes();
+  // Rows from two blocks are joined in a copy.
+  return operands + (small_blocks_of(logits.rows).largest() + 2 * logits.tiles().largest()) * logits.row_bytes();
 }
 
 std::optional<int64_t> move_out(Logits& logits, const Gradients& gradients, bool is_dry) {
