@@ -25,6 +25,17 @@ def test_the_summary_names_an_operator_with_no_rule_and_nothing_that_fits():
     assert "slow: aten::flip (" in str(handle)
 
 
+def test_a_small_block_goes_outside_if_a_large_operand_leaves_it_no_room():
+    def counts(spare):
+        return torch.arange((BUDGET - spare) // 8).remainder_(1000).bincount(minlength=15 << 10)  # They take 120 KiB.
+
+    for spare in range(16 << 10, 256 << 10, 16 << 10):
+        with memkit.budget(BUDGET) as handle:
+            actual = counts(spare)
+        assert handle.peak_bytes <= BUDGET, f"with {spare} bytes beside the operand"
+        assert_same(actual, counts(spare))
+
+
 def test_an_array_and_its_tensor_see_each_others_writes():
     with within(BUDGET), memkit.budget(BUDGET):
         array = (tensor := large("cpu").fill_(1)).numpy()

@@ -122,6 +122,13 @@ int64_t Lease::resident_bytes_of_this_thread(const Account& account) {
   return total;
 }
 
+size_t Lease::largest_of_this_thread() {
+  size_t largest = 0;
+  for (const Lease* lease = latest_lease; lease; lease = lease->outer_)
+    for (const auto& item : lease->items_) largest = std::max(largest, item.cell->size);
+  return largest;
+}
+
 bool Lease::is_held_by_this_thread(const Cell& cell) {
   if (cell.latest_leaseholder == std::this_thread::get_id()) return true;
   for (const Lease* lease = latest_lease; lease; lease = lease->outer_)

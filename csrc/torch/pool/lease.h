@@ -33,6 +33,8 @@ class Lease {
   static bool is_held_by_this_thread(const Cell& cell);
   // Of the account's cells that this thread has leased. It needs the lock.
   static int64_t resident_bytes_of_this_thread(const Account& account);
+  // The size of the largest cell that this thread has leased, wherever it lies. It needs the lock.
+  static size_t largest_of_this_thread();
 
  private:
   enum Fetching { kNone, kToDevice, kWhereThereIsRoom, kOnlyStarted };

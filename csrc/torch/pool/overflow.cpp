@@ -15,6 +15,8 @@ namespace {
 constexpr size_t kMostMappings = 1024;
 // Once operands overflow, they leave this part of the room to the kernel's smaller blocks.
 constexpr int64_t kLeftForBlocks = 8;
+// Large operands and results may leave no room even for a kernel's scratch. A smaller result could not become a cell.
+constexpr size_t kSmallestScratchOutside = 4 << 10;
 
 }  // namespace
 
@@ -42,14 +44,14 @@ int64_t Overflow::room() const {
 }
 
 // On the CPU, a save has its own way of lending, which works on a full disk too.
-bool Overflow::is_possible_for(size_t nbytes) const {
-  return nbytes >= kSmallestOutside && !account_.is_closed() && !account_.mover().is_dry() &&
+bool Overflow::is_possible_for(size_t nbytes, size_t smallest) const {
+  return nbytes >= smallest && !account_.is_closed() && !account_.mover().is_dry() &&
          !(account_.device().is_cpu() && AddressScope::is_saving()) && BorrowedPages::count() < kMostMappings &&
          !account_.is_capturing();
 }
 
-bool Overflow::is_needed_for(size_t nbytes) const {
-  return ceiling_ > 0 && account_.is_short_of(nbytes) && int64_t(nbytes) > room() && is_possible_for(nbytes);
+bool Overflow::is_needed_for(size_t nbytes, size_t smallest) const {
+  return ceiling_ > 0 && account_.is_short_of(nbytes) && int64_t(nbytes) > room() && is_possible_for(nbytes, smallest);
 }
 
 void Overflow::note(size_t nbytes) {
@@ -63,7 +65,9 @@ void Overflow::note_tiles(const std::string& name, size_t nbytes) {
 }
 
 meter::Loan Overflow::lend_block(size_t nbytes) {
-  if (nbytes == account_.options().product_workspace || !is_needed_for(nbytes)) return {};
+  const size_t smallest =
+      Lease::largest_of_this_thread() >= kSmallestOutside ? kSmallestScratchOutside : kSmallestOutside;
+  if (nbytes == account_.options().product_workspace || !is_needed_for(nbytes, smallest)) return {};
   const auto device = account_.device();
   auto& mover = account_.mover();
   const auto block =

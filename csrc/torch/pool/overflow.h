@@ -15,7 +15,8 @@
 
 namespace memkit::pool {
 
-// A smaller operand, result or block is always in the device's memory while its kernel runs.
+// A smaller operand is always in the device's memory while its kernel runs, and so are the blocks of a kernel that has
+// no larger operand.
 inline constexpr size_t kSmallestOutside = 128 << 10;
 
 // Before pinned memory that kernels have been given can be freed. The pinned pool knows only of copies.
@@ -31,9 +32,9 @@ class Overflow {
   // What one operator can have at once, beside what cannot move and what this thread has leased.
   int64_t room() const;
   // Whether so many bytes could be lent now.
-  bool is_possible_for(size_t nbytes) const;
+  bool is_possible_for(size_t nbytes, size_t smallest = kSmallestOutside) const;
   // Whether `nbytes` more exceed that room.
-  bool is_needed_for(size_t nbytes) const;
+  bool is_needed_for(size_t nbytes, size_t smallest = kSmallestOutside) const;
 
   // Null if the block fits, or if there is no memory outside either. The loan may end on any thread, under any lock.
   meter::Loan lend_block(size_t nbytes);
