@@ -43,10 +43,10 @@ at::Tensor pinned_like(const at::Tensor& tensor, c10::DeviceType accelerator) {
 void read_into(const lazy::ValuePtr& value, const Runs& runs, size_t first, const c10::Storage& into) {
   runs.for_each({first, first + into.nbytes()}, [&](size_t offset, size_t at, size_t size) {
     void* target = static_cast<char*>(into.mutable_data()) + at;
-    // An extent never changes, and the lock would make the writes of one thread wait for the reads of the other.
+    // A value never changes its extent or file, and the lock would make other threads wait for the disk.
     if (value->extent) return value->extent->read(target, size, value->misalignment + offset);
-    lazy::RecipeLock lock;
     if (value->file) return value->file->read(target, size, value->file_offset + offset);
+    lazy::RecipeLock lock;
     if (!value->step && value->bytes)
       return void(std::memcpy(target, static_cast<const char*>(value->bytes.data()) + offset, size));
     meter::Meter::leave_out(c10::kCPU, [&] {
