@@ -56,7 +56,10 @@ bool Overflow::is_needed_for(size_t nbytes, size_t smallest) const {
 
 void Overflow::note(size_t nbytes) {
   operators_[RunningOperator::name()] += nbytes;
-  if (account_.device().is_cpu()) account_.give_way(std::min(nbytes, 2 * BorrowedPages::kMostResident));
+  // A kernel that goes through many channels at once has a large page of each in the process, however often they are
+  // handed back. Making room for those costs less than sending the block through the file does.
+  const size_t in_process = std::max(nbytes / 2, std::min(nbytes, 2 * BorrowedPages::kMostResident));
+  if (account_.device().is_cpu()) account_.give_way(in_process);
 }
 
 void Overflow::note_tiles(const std::string& name, size_t nbytes) {
