@@ -93,7 +93,8 @@ def test_a_script_sees_what_it_would_under_python(tmp_path):
     ],
 )
 def test_it_prints_one_summary_however_the_script_ends(track, ending, status, error):
-    result = track(f"import os, signal, sys, torch\ntorch.ones(256)\n{ending}")
+    listen = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # A shell's background job ignores it.
+    result = track(f"import os, signal, sys, torch\n{listen}\ntorch.ones(256)\n{ending}")
     assert result[0] == status and result[1].count("Peak on cpu: 1.0 KiB") == 1
     assert result[2].endswith(error) and "torch_memkit" not in result[2]
 
