@@ -28,6 +28,7 @@ _MULTIPLY = {"mm", "addmm", "addmm_", "_addmm_activation", "bmm", "baddbmm", "ad
 # The arguments that a real kernel also takes from the CPU, beside tensors of one number.
 _FROM_HOST = {"indices", "input_lengths", "target_lengths", "scalars"}
 _INDEXING = {"index", "_index_put_impl_", "_unsafe_index"}
+_HALVES = torch.bfloat16, torch.float16
 _HIDDEN_WRITES = {"running_mean", "running_var", "dropout_state"}
 
 _this_thread = threading.local()
@@ -259,14 +260,24 @@ def _softmax_backward(op):
 
 def _product(a, b):
     """cuBLAS chooses how to cut a long sum by the shape. Here a test says below how many rows it is cut."""
-    if a.dtype == b.dtype and a.dtype in (torch.bfloat16, torch.float16):
-        return _product(a.float(), b.float()).to(
-            a.dtype
-        )  # It sums in single precision, and many CPUs are slow at half.
+    if a.dtype == b.dtype and a.dtype in _HALVES:  # It sums in single precision, and many CPUs are slow at half.
+        return _product(a.float(), b.float()).to(a.dtype)
     if len(a) >= controls.fewest_rows_of_an_uncut_sum:
         return aten.mm.default(a, b)
     cut = len(b) // 3
     return aten.mm.default(a[:, :cut], b[:cut]).add_(aten.mm.default(a[:, cut:], b[cut:]))
+
+
+def _sigmoid(tensor):
+    """A GPU computes all elements alike. A CPU ends its loops with scalar code, whose last bit may differ."""
+    return tensor.double().sigmoid().to(tensor.dtype) if tensor.is_floating_point() else tensor.sigmoid()
+
+
+def _add(a, b, alpha=1):
+    """In half precision, a CPU's scalar code rounds the product with `alpha` too, and its vector code does not."""
+    if alpha == 1 or (dtype := torch.result_type(a, b)) not in _HALVES or not isinstance(b, torch.Tensor):
+        return aten.add.Tensor(a, b, alpha=alpha)
+    return aten.add.Tensor(a.float(), b.float(), alpha=alpha).to(dtype)
 
 
 def _topk(tensor, k, dim=-1, largest=True, sorted=True):
@@ -299,6 +310,8 @@ def _rms_norm_backward(gradient, tensor, shape, scale, weight, wanted):
 
 STAND_INS = {
     aten.mm.default: _product,
+    aten.sigmoid.default: _sigmoid,
+    aten.add.Tensor: _add,
     aten.topk.default: _topk,
     aten.histc.default: _histc,
     aten._softmax.default: _softmax(aten._softmax),

@@ -279,9 +279,11 @@ def test_it_sees_through_fit_and_logits_in_pieces(device):
 def test_logits_in_pieces_can_be_made_whole_and_can_outlive_a_dry_run_for_an_absent_gpu():
     run_python("""
         from tests.checkpoint.heads import LOGITS, LanguageModel
+        from torch_memkit._compat import cublas
 
         with memkit.track(dry_run=True, gpu="H100"):
-            plan = memkit.fit(model := LanguageModel(), 5 * LOGITS, device="cuda")
+            budget = LOGITS + cublas.bytes_of_each_product(torch.device("cuda"))
+            plan = memkit.fit(model := LanguageModel(), budget, device="cuda")
             loss, logits = model()
             loss.backward()
             assert "Logits: " in str(plan) and logits.detach().sort().values.shape == logits.shape
