@@ -179,6 +179,10 @@ void bind_account(py::module_& module) {
 }  // namespace
 
 void bind_pool(py::module_& module) {
+  // Python drops a handler's arguments after the last handler has run, and any of those may have queued copies.
+  py::module_::import("atexit").attr("register")(py::cpp_function([](py::handle) {}),
+                                                 py::capsule(&tiers::Transfer::wait_for_queued_jobs));
+
   bind_account(module);
   module.def("cover_process", &pool::cover_process);
   module.def("is_in_budget_of_process", [](const at::Tensor& tensor) {

@@ -8,6 +8,17 @@
 #include "torch/locks.h"
 
 namespace memkit::tiers {
+namespace {
+
+// One for each lane. A forked child starts its own.
+struct Worker {
+  std::atomic<c10::ThreadPool*> thread = nullptr;
+  std::atomic<uint64_t> process = 0;
+
+  bool is_running() const { return process == forks::process() && thread; }
+} workers[2];
+
+}  // namespace
 
 struct Transfer::Task {
   // Drops the job, and with it the memory that it has read.
@@ -44,16 +55,24 @@ Transfer Transfer::end_of(c10::Stream stream) {
   return transfer;
 }
 
-// Under `locks::residency`. The threads are never joined: a job may be running when the process exits.
+// Under `locks::residency`. The threads are never joined.
 Transfer Transfer::in_background(Lane lane, Job job, bool is_host_only) {
-  static std::pair<c10::ThreadPool*, uint64_t> threads[2];
-  auto& [thread, owner] = threads[lane];
-  if (!thread || owner != forks::process()) thread = new c10::ThreadPool(1);
-  owner = forks::process();
+  auto& worker = workers[lane];
+  if (!worker.is_running()) worker.thread = new c10::ThreadPool(1), worker.process = forks::process();
   Transfer transfer;
   transfer.task_.reset(new Task{std::move(job), is_host_only});
-  thread->run([task = transfer.task_] { task->run_unless_begun(); });
+  worker.thread.load()->run([task = transfer.task_] { task->run_unless_begun(); });
   return transfer;
+}
+
+void Transfer::wait_for_queued_jobs() {
+  for (const auto& worker : workers) {
+    if (!worker.is_running()) continue;
+    const auto reached = std::make_shared<std::promise<void>>();
+    const auto reaching = reached->get_future();
+    worker.thread.load()->run([reached] { reached->set_value(); });
+    without_gil([&] { reaching.wait(); });
+  }
 }
 
 bool Transfer::has_host_finished() const { return !task_ || task_->done; }

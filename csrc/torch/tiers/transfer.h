@@ -26,6 +26,8 @@ class Transfer {
   // Runs the job on the lane's thread, after those that the lane was given before.
   // A job that touches no device may instead be run by a thread that has to wait for it, if it has not begun by then.
   static Transfer in_background(Lane lane, Job job, bool is_host_only);
+  // Before Python finalizes. A job that dropped a tensor then would wait for the GIL, and that aborts the process.
+  static void wait_for_queued_jobs();
 
   // These wait for the host's part, and raise its error.
 
