@@ -15,8 +15,6 @@ namespace {
 constexpr size_t kMostMappings = 1024;
 // Once operands overflow, they leave this part of the room to the kernel's smaller blocks.
 constexpr int64_t kLeftForBlocks = 8;
-// Large operands and results may leave no room even for a kernel's scratch. A smaller result could not become a cell.
-constexpr size_t kSmallestScratchOutside = 4 << 10;
 
 }  // namespace
 
@@ -68,8 +66,8 @@ void Overflow::note_tiles(const std::string& name, size_t nbytes) {
 }
 
 meter::Loan Overflow::lend_block(size_t nbytes) {
-  const size_t smallest =
-      Lease::largest_of_this_thread() >= kSmallestOutside ? kSmallestScratchOutside : kSmallestOutside;
+  // Large operands and results may leave no room even for a kernel's scratch.
+  const size_t smallest = Lease::largest_of_this_thread() >= kSmallestOutside ? Cell::kSmall : kSmallestOutside;
   if (nbytes == account_.options().product_workspace || !is_needed_for(nbytes, smallest)) return {};
   const auto device = account_.device();
   auto& mover = account_.mover();
